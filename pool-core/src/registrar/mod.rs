@@ -63,6 +63,10 @@ pub struct Limits {
     pub max_bytes: usize,
     /// How many registrations it expects to be able to hold at once.
     pub max_count: usize,
+    /// The default of [`Registrar::pins_by_address`]. It travels with the limits so that it gets
+    /// through a wrapper that forwards only those.
+    #[doc(hidden)]
+    pub by_address: bool,
 }
 
 impl Default for Limits {
@@ -75,6 +79,7 @@ impl Default for Limits {
             any_thread: true,
             max_bytes: max,
             max_count: max,
+            by_address: false,
         }
     }
 }
@@ -89,7 +94,13 @@ impl Limits {
             any_thread: self.any_thread && other.any_thread,
             max_bytes: self.max_bytes.min(other.max_bytes),
             max_count: self.max_count.min(other.max_count),
+            by_address: self.by_address || other.by_address,
         }
+    }
+
+    /// All that `registrar` declares about itself.
+    pub(crate) fn of(registrar: &(impl Registrar + ?Sized)) -> Self {
+        Self { by_address: registrar.pins_by_address(), ..registrar.limits() }
     }
 }
 
@@ -108,6 +119,13 @@ pub trait Registrar: Send + Sync + 'static {
     /// What this registrar can take.
     fn limits(&self) -> Limits {
         Limits::default()
+    }
+
+    /// Whether a registration belongs to its address, and not to the pages that were there, as with
+    /// `mlock` and CUDA. Deregistering after the memory has moved or gone then acts on the wrong
+    /// pages, so a cache keeps such a registration only where it can undo it in time.
+    fn pins_by_address(&self) -> bool {
+        self.limits().by_address
     }
 
     /// Registers all of `segment`, or changes nothing. Running out of keys or of pinnable memory
@@ -250,7 +268,7 @@ impl<R: Registrar + ?Sized> Registrar for alloc::sync::Arc<R> {
     }
 
     fn limits(&self) -> Limits {
-        (**self).limits()
+        Limits::of(&**self)
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {

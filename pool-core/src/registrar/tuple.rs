@@ -45,7 +45,7 @@ macro_rules! tuple {
             }
 
             fn limits(&self) -> Limits {
-                Limits::default()$(.and(self.$index.limits()))+
+                Limits::default()$(.and(Limits::of(&self.$index)))+
             }
 
             unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Self::Key, Error> {

@@ -195,7 +195,7 @@ impl<R: Registrar> Registrar for Faulty<R> {
     }
 
     fn limits(&self) -> Limits {
-        self.inner().limits()
+        Limits::of(self.inner())
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {

@@ -36,7 +36,7 @@ pub(crate) trait AnyRegistrar: Send + Sync {
 
 impl<R: Registrar> AnyRegistrar for R {
     fn limits(&self) -> Limits {
-        Registrar::limits(self)
+        Limits::of(self)
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Arc<AnyKey>, Error> {

@@ -47,7 +47,7 @@ struct Slot<R> {
 impl<R: Registrar> Replaceable<R> {
     /// A slot that holds `registrar`. This allocates.
     pub fn new(registrar: R) -> Self {
-        let (name, limits) = (registrar.name(), registrar.limits());
+        let (name, limits) = (registrar.name(), Limits::of(&registrar));
         Self(Arc::new(Mutex::new(Slot {
             registrar: Some(Arc::new(registrar)),
             live: 0,
@@ -73,7 +73,8 @@ impl<R: Registrar> Replaceable<R> {
 
     /// Fills the empty slot. A full one is [`AlreadyExists`](ErrorKind::AlreadyExists). This allocates.
     pub fn put(&self, registrar: R) -> Result<(), Error> {
-        let (name, limits, registrar) = (registrar.name(), registrar.limits(), Arc::new(registrar));
+        let (name, limits, registrar) =
+            (registrar.name(), Limits::of(&registrar), Arc::new(registrar));
         let mut slot = self.0.lock();
         if slot.registrar.is_some() {
             return Err(Error::new(ErrorKind::AlreadyExists, "the slot holds a registrar")
@@ -105,7 +106,7 @@ impl<R: Registrar> Registrar for Replaceable<R> {
     }
 
     fn limits(&self) -> Limits {
-        self.get().map_or_else(|_| self.0.lock().limits, |registrar| registrar.limits())
+        self.get().map_or_else(|_| self.0.lock().limits, |registrar| Limits::of(&*registrar))
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {
