@@ -141,8 +141,13 @@ impl Registrar for CudaHost {
     /// It declares no overlap, so that each of a pool's or a cache's registrations is one pin.
     fn limits(&self) -> Limits {
         let mut limits = Limits::default();
-        (limits.align, limits.overlap) = (page_size(), false);
+        (limits.align, limits.overlap, limits.by_address) = (page_size(), false, true);
         limits
+    }
+
+    /// The driver finds a pin by its address, also for the program's own copies.
+    fn pins_by_address(&self) -> bool {
+        true
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<CudaKey, Error> {

@@ -52,6 +52,7 @@ impl Mlock {
     pub fn new() -> Self {
         let mut limits = Limits::default();
         limits.max_bytes = memlock::budget();
+        limits.by_address = true;
         // Locking part of a mapping makes three of it. Half of the allowance stays the program's.
         limits.max_count = os::read_number("/proc/sys/vm/max_map_count").unwrap_or(65530) / 4;
         Self { owner: Process::current(), limits }
@@ -67,6 +68,11 @@ impl Registrar for Mlock {
 
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// A lock moves with `mremap`, and `munlock` acts on whatever is at the address by then.
+    fn pins_by_address(&self) -> bool {
+        true
     }
 
     unsafe fn register(&self, segment: &Segment, _: Access) -> Result<(), Error> {
