@@ -30,6 +30,7 @@ mod heap;
 pub mod lifecycle;
 mod memory;
 mod pool;
+mod range_index;
 mod refused;
 pub mod registrar;
 #[cfg(feature = "alloc")]
@@ -41,7 +42,6 @@ mod sync;
 mod tables;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod tree;
 
 #[allow(unused_imports, reason = "empty unless an adapter's feature is on")]
 pub use adapters::*;

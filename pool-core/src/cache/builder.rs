@@ -9,10 +9,10 @@ use super::ledger::{Front, Ledger};
 use super::plan::{Options, Rules};
 use super::store::Store;
 use super::{Cache, Monitor, Notifier};
+use crate::range_index::RangeIndex;
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::tables::TableBox;
-use crate::tree::Tree;
 use crate::{Error, Registrar, Segment, SideTables};
 
 /// What becomes of a registration when its last guard is dropped.
@@ -187,7 +187,7 @@ where
         // SAFETY: as above.
         let find_allocation = find_allocation.map(|f| unsafe { f.erase::<FindAllocation>(|p| p) });
         let rules = Rules::new(&options, registrar.limits())?;
-        let (tree, writer) = Tree::new(tables);
+        let (tree, writer) = RangeIndex::new(tables);
         let ledger = Mutex::new(Ledger::new(rules, writer, Store::new(registrar.record(), tables)));
         let inbox = notifier.map_or_else(|| Inbox::create(tables), |n| n.subscribe(tables))?;
         let engine = Engine {

@@ -115,8 +115,7 @@ impl Engine {
             return None;
         }
         let (seat, flags) = (&front.seats.lane().seats[0], LIVE | rights(access));
-        // SAFETY: only entries are put in the tree.
-        if let Some(entry) = front.tree.guess(addr).map(|node| unsafe { EntryRef::of(node) })
+        if let Some(entry) = front.tree.guess(addr)
             && seat.take(entry)
         {
             if entry.state.load(SeqCst) & (flags | KEEP | DEVICE) == flags | KEEP
@@ -140,8 +139,7 @@ impl Engine {
     /// The rest of a quick hit: for a range of a rarer size, or a thread that has a guard already.
     #[inline(never)]
     fn host_hit(&self, addr: usize, len: usize, flags: usize) -> Option<Hold<'_>> {
-        // SAFETY: only entries are put in the tree.
-        let entry = unsafe { EntryRef::of(self.front.tree.find(addr, Some)?) };
+        let entry = self.front.tree.find(addr, Some)?;
         self.secure(entry, flags, || !entry.has(DEVICE) && entry.covers(addr, len))
     }
 
@@ -155,9 +153,7 @@ impl Engine {
     /// Any hit, with no lock. The caller has read the inbox.
     pub(super) fn hit(&self, ask: &Ask) -> Option<Hold<'_>> {
         let (flags, shortest_piece) = (LIVE | ask.flags(), self.shortest_piece.load(Relaxed));
-        self.front.tree.find(ask.addr, |node| {
-            // SAFETY: only entries are put in the tree.
-            let entry = unsafe { EntryRef::of(node) };
+        self.front.tree.find(ask.addr, |entry| {
             if !entry.has(flags) || !ask.fits(entry, shortest_piece) {
                 return None;
             }

@@ -7,10 +7,10 @@ use core::cell::Cell;
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 
+use crate::range_index::{Node, Record};
 use crate::registrar::Progress;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use crate::tree::Node;
 use crate::{Access, DmaBuf, MemoryKind, Segment};
 
 /// The low bits of the state word are the registration's [`Access`].
@@ -209,15 +209,20 @@ unsafe impl Send for EntryRef {}
 // SAFETY: as above.
 unsafe impl Sync for EntryRef {}
 
-impl EntryRef {
-    /// # Safety
-    ///
-    /// `node` is the start of an entry.
-    #[inline]
-    pub(super) unsafe fn of(node: NonNull<Node>) -> Self {
-        Self(node.cast())
+// SAFETY: an entry starts with its node, and lives as long as its cache.
+unsafe impl Record for EntryRef {
+    fn into_node(self) -> NonNull<Node> {
+        self.0.cast()
     }
 
+    unsafe fn from_node(node: NonNull<Node>) -> Self {
+        Self(node.cast())
+    }
+}
+
+pub(super) type Tree = crate::range_index::RangeIndex<EntryRef>;
+
+impl EntryRef {
     #[inline]
     pub(super) fn get<'a>(self) -> &'a Entry {
         // SAFETY: entries live as long as their cache, which no `EntryRef` outlives.

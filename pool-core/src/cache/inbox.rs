@@ -3,11 +3,11 @@
 use core::fmt;
 use core::ptr::{self, NonNull};
 
+use super::entry::Tree;
 use super::seats::{LANES, lane_index};
 use crate::sync::Backoff;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use crate::tree::Tree;
 use crate::{Error, SideTables};
 
 const GROUPS: usize = if cfg!(loom) { 1 } else { 16 };

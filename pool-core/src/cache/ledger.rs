@@ -3,7 +3,7 @@
 use core::mem;
 use core::ptr::NonNull;
 
-use super::entry::{Entry, EntryRef, HOLDER, KEEP, LIVE, List, Status};
+use super::entry::{Entry, EntryRef, HOLDER, KEEP, LIVE, List, Status, Tree};
 use super::inbox::Inbox;
 use super::ordered::{ByAddress, ByAge, Ordered, Overlaps};
 use super::plan::Rules;
@@ -11,10 +11,10 @@ use super::seats::Seats;
 use super::store::Store;
 use super::{CacheStats, Policy};
 use crate::lifecycle::Phase;
+use crate::range_index::IndexWriter;
 use crate::registrar::Progress;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::{Relaxed, Release};
-use crate::tree::{Tree, TreeWriter};
 use crate::{Error, Segment};
 
 /// What hits use without the lock.
@@ -95,11 +95,11 @@ pub(super) struct Ledger {
     /// Counts deregistrations, so that a thread can tell that room was made.
     pub departures: usize,
     pub store: Store,
-    writer: TreeWriter,
+    writer: IndexWriter,
 }
 
 impl Ledger {
-    pub(super) fn new(rules: Rules, writer: TreeWriter, store: Store) -> Self {
+    pub(super) fn new(rules: Rules, writer: IndexWriter, store: Store) -> Self {
         Self {
             rules,
             phase: Phase::Running,
@@ -135,8 +135,7 @@ impl Ledger {
         entry.status.set(if is_cached { Status::Registering } else { Status::RegisteringOnce });
         if is_cached {
             front.inbox().widen(entry.start(), entry.end());
-            // SAFETY: the entry was free, and stays an entry for as long as the tree lives.
-            unsafe { front.tree.insert(&mut self.writer, entry.0.cast()) }?;
+            front.tree.insert(&mut self.writer, entry)?;
         }
         self.index.insert(entry);
         self.pinned.add(entry);
@@ -145,8 +144,7 @@ impl Ledger {
 
     fn leave_tree(&mut self, front: &Front, entry: EntryRef, status: Status) {
         if matches!(entry.status.replace(status), Status::Registering | Status::Live) {
-            // SAFETY: entries with those two statuses are in the tree.
-            unsafe { front.tree.remove(&mut self.writer, entry.0.cast()) };
+            front.tree.remove(&mut self.writer, entry);
         }
     }
 

@@ -3,12 +3,12 @@
 use core::cell::Cell;
 use core::mem;
 
-use super::Monitor;
 use super::engine::{Engine, FindAllocation, Hold, Way};
 use super::entry::{DEVICE, EntryRef, LIVE, Status};
 use super::ledger::Ledger;
 use super::ordered::Overlaps;
 use super::plan::{Ask, Attempt, Step};
+use super::{Monitor, Watched};
 use crate::sync::{Backoff, MutexGuard};
 use crate::{Error, ErrorKind};
 
@@ -59,8 +59,12 @@ impl Engine {
             return Ok(is_promised || allocation.allocation_id().is_some());
         }
         // SAFETY: this cache has started it.
-        let watch = |monitor: &dyn Monitor| unsafe { monitor.watch(ask.addr, ask.len) };
-        let is_heard = self.monitor().map_or(Ok(is_promised), watch)?;
+        let watch = |monitor: &dyn Monitor| unsafe { monitor.try_watch(ask.addr, ask.len) };
+        let watched = self.monitor().map(watch).transpose()?;
+        if watched == Some(Watched::OverBudget) {
+            self.ledger.lock().stats.over_watch_budget += 1;
+        }
+        let is_heard = watched.map_or(is_promised, |watched| watched == Watched::Yes);
         // No one reports in time what happens to a page that the caller has no claim on.
         Ok(is_heard && self.ledger.lock().rules.stays_in_pages(ask))
     }

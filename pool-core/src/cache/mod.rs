@@ -36,13 +36,13 @@ mod stats;
 mod store;
 
 #[cfg(fuzzing)]
-pub use crate::tree::model::run as fuzz_tree;
+pub use crate::range_index::model::run as fuzz_tree;
 pub use allocator::NotifyingAllocator;
 pub use builder::{CacheBuilder, Policy};
 pub use guard::{Guard, Guards};
 pub use handle::Cache;
 pub use inbox::Notifier;
-pub use monitor::Monitor;
+pub use monitor::{Monitor, Watched};
 pub use span::Span;
 pub use stats::CacheStats;
 

@@ -5,6 +5,17 @@ use core::sync::atomic::AtomicUsize;
 use super::Notifier;
 use crate::Error;
 
+/// A monitor's answer about a range. Only `Yes` is a promise to report its changes.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watched {
+    Yes,
+    /// The memory is of a kind that it cannot watch.
+    No,
+    /// Watching it would cost the process more mappings than the monitor allows itself.
+    OverBudget,
+}
+
 /// Watches mappings for a cache, so that safe code can leave memory pinned. On Linux this is
 /// `pinpool::posix::monitor::Userfaultfd`. No method is called under a lock.
 ///
@@ -41,6 +52,17 @@ pub unsafe trait Monitor: Sync {
     ///
     /// The caller is between `start` and `stop`.
     unsafe fn watch(&self, addr: usize, len: usize) -> Result<bool, Error>;
+
+    /// [`watch`](Self::watch), with the reason for a refusal. This is what a cache calls.
+    ///
+    /// # Safety
+    ///
+    /// The caller is between `start` and `stop`.
+    #[doc(hidden)]
+    unsafe fn try_watch(&self, addr: usize, len: usize) -> Result<Watched, Error> {
+        // SAFETY: the caller is between `start` and `stop`.
+        Ok(if unsafe { self.watch(addr, len) }? { Watched::Yes } else { Watched::No })
+    }
 
     /// Waits until every change so far has been reported. It may give up and return `false`: the
     /// cache then registers afresh.

@@ -11,6 +11,9 @@ pub struct CacheStats {
     pub misses: u64,
     /// The misses that served one use only, because the memory could not be watched.
     pub uncached: u64,
+    /// The part of `uncached` that the monitor refused because it had used up its budget of mappings.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub over_watch_budget: u64,
     /// Registrations replaced by a larger one that overlaps them.
     pub merges: u64,
     /// Idle registrations given up for room, or by a trim.

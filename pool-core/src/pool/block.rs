@@ -8,8 +8,8 @@ use super::inner::Inner;
 use super::record::{Link, Rec};
 use super::segments::SegmentRecord;
 use crate::heap::Filed;
+use crate::range_index::Node;
 use crate::sync::atomic::AtomicUsize;
-use crate::tree::Node;
 
 /// The start of a slab's record, and of a segment's. Both kinds stay allocated until the pool is
 /// freed, so a reader that holds no lock may look at the atomic fields of a stale one.

@@ -3,7 +3,6 @@
 use core::cell::{Cell, UnsafeCell};
 
 use super::block::{Block, Span};
-use super::bucket::Slab;
 use super::errand::Errand;
 use super::inner::{Inner, State};
 use super::record::{Link, Linked, Links, List, Rec};
@@ -187,10 +186,9 @@ impl Inner {
     pub(super) fn attach_fence(&self, addr: usize, fence: impl Fence) -> Result<(), Error> {
         self.add_fence(fence, |state, record| {
             let segment = state.segment_at(addr).ok_or_else(super::raw::unknown_pointer)?;
-            let slab = self.slabs.find(addr, |node| Some(node.cast::<Slab>()));
+            let slab = self.slabs.find(addr, Some);
             // SAFETY: both kinds of record start with a span, and live as long as the pool's.
-            let span =
-                unsafe { slab.map_or(segment.cast(), |slab| Rec::<Span>::from_ptr(slab.cast())) };
+            let span = unsafe { slab.map_or(segment.cast::<Span>(), |slab| slab.cast()) };
             record.next.set(span.fences.replace(Some(record)));
             // The caller orders this before the block's free, so that sees the gate closed.
             span.gate.store(0, Relaxed);

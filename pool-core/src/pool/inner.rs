@@ -10,10 +10,10 @@ use super::record::{Link, List, Rec};
 use super::segments::{Mapping, SegmentRecord};
 use crate::heap::Heap;
 use crate::lifecycle::Phase;
+use crate::range_index::{IndexWriter, RangeIndex};
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::{Exclusion, Mutex};
 use crate::tables::TableVec;
-use crate::tree::{Tree, TreeWriter};
 use crate::{Access, Error, Fallbacks, SideTables};
 
 /// A builder's settings, with the defaults filled in.
@@ -47,8 +47,8 @@ impl<T> Deref for Padded<T> {
 pub(super) struct Inner {
     pub(super) config: Config,
     pub(super) tables: SideTables,
-    pub(super) segments: Tree,
-    pub(super) slabs: Tree,
+    pub(super) segments: RangeIndex<Rec<super::segments::SegmentRecord>>,
+    pub(super) slabs: RangeIndex<Rec<Slab>>,
     /// The one cache of a pool for one thread.
     pub(super) local: Link<Cache>,
     /// Taken when the pool ends, which no handle, live block or errand allows.
@@ -86,7 +86,7 @@ pub(super) struct State {
     pub(super) heap: Heap,
 
     pub(super) classes: TableVec<Class>,
-    pub(super) slab_writer: TreeWriter,
+    pub(super) slab_writer: IndexWriter,
     pub(super) unused_slabs: List<Slab>,
     pub(super) newest_slab: Option<Rec<Slab>>,
     pub(super) slab_records: usize,
@@ -94,7 +94,7 @@ pub(super) struct State {
     pub(super) spare_cache: Option<Rec<Cache>>,
     pub(super) reserves: usize,
 
-    pub(super) segment_writer: TreeWriter,
+    pub(super) segment_writer: IndexWriter,
     /// Every segment record, by its id.
     pub(super) records: TableVec<Rec<SegmentRecord>>,
     pub(super) unused_records: List<SegmentRecord>,
@@ -143,7 +143,7 @@ impl Inner {
         let count = if config.has_classes { CLASSES } else { 0 };
         let classes = TableVec::from_fn(tables, count, |class| Class::new(tables, class))?;
         let ((segments, segment_writer), (slabs, slab_writer)) =
-            (Tree::new(tables), Tree::new(tables));
+            (RangeIndex::new(tables), RangeIndex::new(tables));
         let ptr = tables.allocate(core::alloc::Layout::new::<Self>())?.cast::<Self>();
         // SAFETY: the record is written below, before anything follows the pointer.
         let pool = unsafe { Rec::from_ptr(ptr) };

@@ -5,7 +5,6 @@ use core::ptr::NonNull;
 use super::block::{Block, HEAP};
 use super::bucket::Slab;
 use super::inner::{Inner, State};
-use super::record::Rec;
 use crate::{Error, ErrorKind};
 
 #[cold]
@@ -32,10 +31,7 @@ impl Inner {
     /// Takes no lock, and finds only blocks in slabs.
     #[inline]
     pub(super) fn unfile_small(&self, ptr: NonNull<u8>) -> Option<Block> {
-        self.slabs.find(ptr.addr().get(), |node| {
-            // SAFETY: this tree's nodes start slab records, which live as long as the pool's.
-            Slab::unfile(unsafe { Rec::from_ptr(node.cast()) }, ptr)
-        })
+        self.slabs.find(ptr.addr().get(), |slab| Slab::unfile(slab, ptr))
     }
 
     #[inline(never)]

@@ -3,10 +3,10 @@
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
 
+use crate::range_index::{self, IndexWriter, Node, RangeIndex};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicPtr;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::tree::{Node, Tree, TreeWriter};
 use crate::{Error, Segment, SideTables};
 
 #[repr(C)]
@@ -16,17 +16,28 @@ struct Record<T> {
     owner: AtomicPtr<T>,
 }
 
+// SAFETY: a record starts with its node, and lives as long as the index, which alone can make one.
+unsafe impl<T> range_index::Record for NonNull<Record<T>> {
+    fn into_node(self) -> NonNull<Node> {
+        self.cast()
+    }
+
+    unsafe fn from_node(node: NonNull<Node>) -> Self {
+        node.cast()
+    }
+}
+
 /// Segments, each with a pointer to its owner that is never followed here.
 ///
 /// Records are recycled, so a reader that races a removal may be offered the wrong owner as well as
 /// the right one. It is the owner that says whether an address is its own.
 pub(super) struct Index<T> {
-    tree: Tree,
+    tree: RangeIndex<NonNull<Record<T>>>,
     writer: Mutex<Writer<T>>,
 }
 
 struct Writer<T> {
-    tree: TreeWriter,
+    tree: IndexWriter,
     all: Vec<NonNull<Record<T>>>,
     /// It has the capacity for all, so that giving one back never allocates.
     spare: Vec<NonNull<Record<T>>>,
@@ -39,7 +50,7 @@ unsafe impl<T> Send for Writer<T> {}
 
 impl<T> Index<T> {
     pub(super) fn new() -> Self {
-        let (tree, writer) = Tree::new(SideTables::global());
+        let (tree, writer) = RangeIndex::new(SideTables::global());
         let writer = Writer { tree: writer, all: Vec::new(), spare: Vec::new(), promised: 0 };
         Self { tree, writer: Mutex::new(writer) }
     }
@@ -65,7 +76,7 @@ impl<T> Index<T> {
             record.as_ref().node.set(segment.addr(), segment.len());
             // Release: a reader that met this record in an earlier life may follow the pointer.
             record.as_ref().owner.store(owner.as_ptr(), Release);
-            self.tree.insert(&mut writer.tree, record.cast())?;
+            self.tree.insert(&mut writer.tree, record)?;
         }
         acquired
     }
@@ -91,17 +102,16 @@ impl<T> Index<T> {
     pub(super) fn remove(&self, owner: NonNull<T>, segment: &Segment) {
         let writer = &mut *self.writer.lock();
         let found = self.tree.find(segment.addr(), |node| {
-            // SAFETY: every node is a live record's first field.
-            let record = unsafe { node.cast::<Record<T>>().as_ref() };
+            // SAFETY: records live as long as the index.
+            let record = unsafe { node.as_ref() };
             let range = (record.node.start(), record.node.len());
             (record.owner.load(Relaxed) == owner.as_ptr()
                 && range == (segment.addr(), segment.len()))
                 .then_some(node)
         });
         if let Some(node) = found {
-            // SAFETY: it was found under the lock, so it is in the tree.
-            unsafe { self.tree.remove(&mut writer.tree, node) };
-            writer.spare.push(node.cast());
+            self.tree.remove(&mut writer.tree, node);
+            writer.spare.push(node);
         }
     }
 
@@ -113,8 +123,8 @@ impl<T> Index<T> {
         mut accept: impl FnMut(NonNull<T>) -> Option<R>,
     ) -> Option<R> {
         self.tree.find(addr, |node| {
-            // SAFETY: every node is a live record's first field.
-            let record = unsafe { node.cast::<Record<T>>().as_ref() };
+            // SAFETY: records live as long as the index.
+            let record = unsafe { node.as_ref() };
             accept(NonNull::new(record.owner.load(Acquire))?)
         })
     }

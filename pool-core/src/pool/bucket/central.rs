@@ -173,8 +173,7 @@ impl State {
             Some(stock) => self.remove_from_stock(stock, slab),
             None => self.classes[slab.class()].open.remove(slab),
         }
-        // SAFETY: the slab is in this tree, and starts with its node.
-        unsafe { self.pool.slabs.remove(&mut self.slab_writer, slab.ptr().cast()) };
+        self.pool.slabs.remove(&mut self.slab_writer, slab);
         if let Some(segment) = slab.span.segment.take() {
             self.put_in_heap(segment, slab.handle.get(), slab.span.node.len());
         }
@@ -207,8 +206,7 @@ impl State {
         slab.handle.set(placed.handle);
         slab.stock.set(None);
         slab.format(placed.addr, class, geometry);
-        // SAFETY: the slab starts with its node, and its record lives as long as the pool's.
-        unsafe { pool.slabs.insert(&mut self.slab_writer, slab.ptr().cast()) }?;
+        pool.slabs.insert(&mut self.slab_writer, slab)?;
         Ok(Some(slab))
     }
 

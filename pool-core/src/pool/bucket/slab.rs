@@ -10,6 +10,7 @@ use crate::pool::block::{Block, Span};
 use crate::pool::inner::Inner;
 use crate::pool::record::{Link, Linked, Links, Rec};
 use crate::pool::reserve::Stock;
+use crate::range_index::{Node, Record};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicU32, AtomicUsize, fence};
 
@@ -65,6 +66,18 @@ pub(in crate::pool) struct Slab {
 impl Linked for Slab {
     fn links(&self) -> &Links<Self> {
         &self.links
+    }
+}
+
+// SAFETY: the record starts with its node, and lives as long as the pool's.
+unsafe impl Record for Rec<Slab> {
+    fn into_node(self) -> NonNull<Node> {
+        self.ptr().cast()
+    }
+
+    unsafe fn from_node(node: NonNull<Node>) -> Self {
+        // SAFETY: `into_node` made it from such a record.
+        unsafe { Rec::from_ptr(node.cast()) }
     }
 }
 

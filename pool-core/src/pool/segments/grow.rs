@@ -269,8 +269,7 @@ impl State {
             let range = segment.range();
             poison::mark(pool.config.is_host, range.as_ptr(), range.len(), false);
             segment.set_node();
-            // SAFETY: the record starts with its node, and lives as long as the pool's.
-            unsafe { pool.segments.insert(&mut self.segment_writer, segment.ptr().cast()) }?;
+            pool.segments.insert(&mut self.segment_writer, segment)?;
             segment.enter_service();
             self.segment_count += 1;
         }

@@ -17,6 +17,7 @@ use super::inner::{Inner, State};
 use super::record::{Link, Linked, Links, List, Rec};
 use crate::Segment;
 use crate::heap::Placed;
+use crate::range_index::{Node, Record};
 use crate::registrar::Progress;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
@@ -90,6 +91,18 @@ impl Linked for SegmentRecord {
 impl Mapping {
     pub(super) fn is_idle(&self) -> bool {
         self.users.get() == 0
+    }
+}
+
+// SAFETY: the record starts with its node, and lives as long as the pool's.
+unsafe impl Record for Rec<SegmentRecord> {
+    fn into_node(self) -> NonNull<Node> {
+        self.ptr().cast()
+    }
+
+    unsafe fn from_node(node: NonNull<Node>) -> Self {
+        // SAFETY: `into_node` made it from such a record.
+        unsafe { Rec::from_ptr(node.cast()) }
     }
 }
 
@@ -203,10 +216,7 @@ impl Inner {
         addr: usize,
         accept: impl Fn(&SegmentRecord) -> bool,
     ) -> Option<Rec<SegmentRecord>> {
-        self.segments.find(addr, |node| {
-            // SAFETY: this tree's nodes start segment records, which live as long as the pool's.
-            Some(unsafe { Rec::from_ptr(node.cast()) }).filter(|segment| accept(segment))
-        })
+        self.segments.find(addr, |segment| Some(segment).filter(|segment| accept(segment)))
     }
 
     /// The segment that holds `addr`, pinned. Takes no lock.

@@ -81,8 +81,7 @@ impl State {
         for segment in mapping.segments.iter() {
             let range = segment.range();
             poison::mark(self.pool.config.is_host, range.as_ptr(), range.len(), true);
-            // SAFETY: `install` put it in this tree.
-            unsafe { self.pool.segments.remove(&mut self.segment_writer, segment.ptr().cast()) };
+            self.pool.segments.remove(&mut self.segment_writer, segment);
             self.segment_count -= 1;
         }
         self.mappings.remove(mapping);

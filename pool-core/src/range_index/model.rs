@@ -1,10 +1,10 @@
-//! Runs a script against a tree, and checks each answer against a plain list of ranges.
+//! Runs a script against an index, and checks each answer against a plain list of ranges.
 
 use core::ops::Range;
-use core::ptr::NonNull;
+use core::ptr;
 use std::vec::Vec;
 
-use super::{Node, Tree};
+use super::{Node, RangeIndex};
 use crate::SideTables;
 
 const NODES: usize = 200;
@@ -18,43 +18,41 @@ fn range([place, offset, size]: [u8; 3]) -> Range<usize> {
     start..start + len
 }
 
-/// Panics where the tree and the list disagree.
+/// Panics where the index and the list disagree.
 pub fn run(script: &[u8]) {
     let nodes: Vec<Node> = (0..NODES).map(|_| Node::new()).collect();
-    let (tree, mut writer) = Tree::new(SideTables::global());
+    let (ranges, mut writer) = RangeIndex::new(SideTables::global());
     let mut shadow: Vec<Option<Range<usize>>> = std::vec![None; NODES];
     for &[which, place, offset, size] in script.as_chunks().0.iter().take(1000) {
         let (index, asked) = (usize::from(which) % NODES, range([place, offset, size]));
-        let node = NonNull::from(&nodes[index]);
-        // SAFETY: the shadow says whether the node is in the tree, and it outlives the tree.
-        unsafe {
-            if shadow[index].take().is_some() {
-                tree.remove(&mut writer, node);
-            } else {
-                nodes[index].set(asked.start, asked.len());
-                tree.insert(&mut writer, node).unwrap();
-                shadow[index] = Some(asked.clone());
-            }
+        let node = &nodes[index];
+        if shadow[index].take().is_some() {
+            ranges.remove(&mut writer, node);
+        } else {
+            node.set(asked.start, asked.len());
+            ranges.insert(&mut writer, node).unwrap();
+            shadow[index] = Some(asked.clone());
         }
         let present =
             || shadow.iter().zip(&nodes).filter_map(|(r, node)| Some((r.as_ref()?, node)));
+        assert_eq!(ranges.check(&writer), present().count());
         for addr in [asked.start.wrapping_sub(1), asked.start, asked.end - 1, asked.end] {
             let mut found = Vec::new();
-            tree.find(addr, |node| -> Option<()> {
-                found.push(node);
+            ranges.find(addr, |node| -> Option<()> {
+                found.push(ptr::from_ref(node));
                 None
             });
             found.sort();
             found.dedup();
             let holders = present().filter(|(range, _)| range.contains(&addr));
-            assert_eq!(found, holders.map(|(_, node)| node.into()).collect::<Vec<_>>());
-            assert!(tree.guess(addr).is_none_or(|node| present().any(|(_, n)| node == n.into())));
+            assert_eq!(found, holders.map(|(_, node)| ptr::from_ref(node)).collect::<Vec<_>>());
+            assert!(ranges.guess(addr).is_none_or(|node| present().any(|(_, n)| ptr::eq(node, n))));
         }
         // The table is too small here for the search to give up, so the answer is exact.
         let probe = range([offset, place, size ^ which]);
         let touches =
             present().any(|(range, _)| range.start < probe.end && probe.start < range.end);
-        assert_eq!(tree.may_touch(probe.start, probe.end), touches, "{probe:x?}");
+        assert_eq!(ranges.may_touch(probe.start, probe.end), touches, "{probe:x?}");
     }
 }
 
