@@ -3,9 +3,6 @@
 //! The receiver lends the sender some buffers. The sender fills buffers of its own from the file,
 //! writes each across, and says so over a socket, which carries nothing but such notes.
 
-#[path = "support/qp.rs"]
-mod qp;
-
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -19,7 +16,7 @@ use std::{env, iter, thread};
 use pinpool::ibverbs::{Domain, Remote, Verbs, VerbsExt, VerbsKey};
 use pinpool::posix::{Mmap, Numa};
 use pinpool::{Access, Buffer, Pool};
-use qp::QueuePair;
+use queue_pair::QueuePair;
 
 const USAGE: &str = "\
 usage: rdma_copy [OPTIONS] SRC DST                    between two processes on this host

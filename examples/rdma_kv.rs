@@ -4,9 +4,6 @@
 //! client's buffer straight into the one that it will keep. To get, the client reads that one. A
 //! remote key opens its whole segment, so all clients of one server must trust each other.
 
-#[path = "support/qp.rs"]
-mod qp;
-
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -18,7 +15,7 @@ use std::{env, thread};
 use pinpool::ibverbs::{Domain, Remote, Verbs, VerbsExt, VerbsKey};
 use pinpool::posix::Mmap;
 use pinpool::{Access, Pool};
-use qp::QueuePair;
+use queue_pair::QueuePair;
 
 type Buffer = pinpool::Buffer<VerbsKey>;
 type Table = Mutex<HashMap<Vec<u8>, Arc<Buffer>>>;

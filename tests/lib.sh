@@ -12,6 +12,10 @@ PATH=$PATH:$cache/bin:/usr/sbin:/sbin
 all_features=hwloc,ibverbs,cuda,allocator-api2,bytes,global-allocator,serde,log,asan,testing,cli
 all_features=pinpool/${all_features//,/,pinpool/}
 
+# Arguments for cargo that select the crates which are published.
+# shellcheck disable=SC2034
+published=(--workspace --exclude pinpool-models --exclude pinpool-test-support --exclude queue-pair)
+
 die() {
     echo "${0##*/}: $*" >&2
     exit 1

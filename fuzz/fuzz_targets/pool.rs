@@ -1,7 +1,5 @@
 //! The pool against its shadow model.
 #![no_main]
 
-#[path = "../../pool-core/tests/pool/model.rs"]
-mod model;
-
+use pinpool_models::pool as model;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| model::run(bytes));

@@ -1,9 +1,7 @@
 //! The registry against a model of its rules.
 #![no_main]
 
-#[path = "../../pool-core/tests/registry/model.rs"]
-mod model;
-
+use pinpool_models::registry as model;
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {
     model::run(script);
 });

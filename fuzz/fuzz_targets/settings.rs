@@ -1,10 +1,8 @@
 //! Feeds the settings' parser raw text, text for each name, and damage to well-formed text.
 #![no_main]
 
-#[path = "../../tests/settings/model.rs"]
-mod model;
-
 use pinpool::settings::Settings;
+use pinpool_models::settings as model;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&seed, text)) = data.split_first_chunk() else { return };

@@ -1,9 +1,7 @@
 //! Attaches to arbitrary bytes, and receives through a region that is being scribbled on.
 #![no_main]
 
-#[path = "../../backend-posix/tests/shm/model.rs"]
-mod model;
-
+use pinpool_models::shm as model;
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let tally = &mut model::Tally::default();
     match input.split_first() {

@@ -1,8 +1,5 @@
 //! The same churn with a verbs device, which reads the pattern by RDMA.
 
-#[path = "../../examples/support/qp.rs"]
-mod qp;
-
 use std::sync::Mutex;
 
 use pinpool::Access;
@@ -11,7 +8,7 @@ use pinpool::ibverbs::{Domain, Remote, Verbs, VerbsKey};
 
 use crate::rig::*;
 use crate::stale_native::{check_work, churn};
-use qp::QueuePair;
+use queue_pair::QueuePair;
 
 struct Loopback {
     pairs: Mutex<(QueuePair, QueuePair)>,

@@ -5,8 +5,6 @@
 #[cfg(feature = "cli")]
 mod cli;
 mod copy;
-#[path = "../../backend-posix/tests/support/forbid.rs"]
-mod forbid;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -54,7 +52,7 @@ impl Restrict for Command {
 
     fn forbid(&mut self, call: libc::c_long) -> &mut Self {
         let set = move || {
-            forbid::forbid(call);
+            pinpool_test_support::forbid(call);
             Ok(())
         };
         unsafe { self.pre_exec(set) }

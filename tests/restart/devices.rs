@@ -55,13 +55,9 @@ impl Device for Ring {
     }
 }
 
-#[cfg(feature = "ibverbs")]
-#[path = "../../examples/support/qp.rs"]
-mod qp;
-
 /// Copies by an RDMA write between two queue pairs.
 #[cfg(feature = "ibverbs")]
-pub struct Nic((qp::QueuePair, qp::QueuePair));
+pub struct Nic((queue_pair::QueuePair, queue_pair::QueuePair));
 
 #[cfg(feature = "ibverbs")]
 impl Device for Nic {
@@ -69,7 +65,7 @@ impl Device for Nic {
 
     fn open() -> (Self, Self::Registrar) {
         let domain = pinpool::ibverbs::Domain::open_first().unwrap();
-        let pairs = qp::QueuePair::connected(&domain, &domain).unwrap();
+        let pairs = queue_pair::QueuePair::connected(&domain, &domain).unwrap();
         (Self(pairs), Self::Registrar::new(&domain))
     }
 

@@ -2,10 +2,10 @@
 #![cfg(feature = "posix")]
 
 mod apply;
-mod model;
 
 use pinpool::ErrorKind;
 use pinpool::settings::Settings;
+use pinpool_models::settings as model;
 
 #[track_caller]
 fn reads(name: &str, spellings: &[(&str, &str)]) {

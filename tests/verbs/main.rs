@@ -2,8 +2,6 @@
 #![cfg(all(feature = "ibverbs", feature = "io-uring"))]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-#[path = "../../examples/support/qp.rs"]
-mod qp;
 mod refusals;
 mod transfers;
 

@@ -6,8 +6,8 @@ use pinpool::ibverbs::{Verbs, VerbsExt};
 use pinpool::posix::Mmap;
 use pinpool::{Access, DmaBuf, ErrorKind, Pool, Registrar, Segment, Source};
 
-use crate::qp::QueuePair;
 use crate::{domain, in_child, pool, random};
+use queue_pair::QueuePair;
 
 #[test]
 #[ignore = "needs the guest"]

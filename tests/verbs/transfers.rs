@@ -9,8 +9,8 @@ use pinpool::posix::{IoUring, Mmap};
 use pinpool::registry::{Hints, Registry};
 use pinpool::{Access, ErrorKind, Pool};
 
-use crate::qp::QueuePair;
 use crate::{domain, in_child, pool, random};
+use queue_pair::QueuePair;
 
 #[test]
 #[ignore = "needs the guest"]

@@ -8,9 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use pinpool_core::{Error, Segment, Source};
 use pinpool_posix::Mmap;
 
-#[path = "../support/forbid.rs"]
-mod forbid;
-pub use forbid::forbid;
+pub use pinpool_test_support::forbid;
 
 pub const MIB: usize = 1 << 20;
 

@@ -8,10 +8,7 @@ mod compat;
 mod deaths;
 mod events;
 mod files;
-#[path = "../support/forbid.rs"]
-mod forbid;
 mod messages;
-mod model;
 mod regions;
 mod scribbles;
 mod steps;

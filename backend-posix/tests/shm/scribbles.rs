@@ -1,7 +1,7 @@
 //! Random scripts against the model, with and without a peer that scribbles.
 
-use crate::model::{self, Tally};
 use crate::support::*;
+use pinpool_models::shm::{self as model, Tally};
 
 fn script(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 pub use pinpool_core::{Error, ErrorKind, Pool, Shared};
 pub use pinpool_posix::shm::{Endpoint, EndpointBuilder, PeerId, Region};
 
-pub use crate::model::pattern;
+pub use pinpool_models::shm::pattern;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);
 

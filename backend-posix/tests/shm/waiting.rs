@@ -4,8 +4,8 @@ use std::os::fd::AsRawFd;
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
-use crate::forbid::forbid;
 use crate::support::*;
+use pinpool_test_support::forbid;
 
 fn sleeper(region: &Region) -> Endpoint {
     let builder = seat(region).spin(Duration::ZERO).probe_interval(Duration::from_secs(3600));

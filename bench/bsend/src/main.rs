@@ -3,21 +3,14 @@
 //! One sends and the other copies each message out. It answers every 64th, as a program must keep
 //! `MPI_Bsend` from overflowing its buffer somehow. The attached buffer holds two such windows.
 
-#[allow(dead_code, reason = "the `shm` group uses the rest")]
-#[path = "../../shm/src/team.rs"]
-mod team;
-#[allow(dead_code, reason = "the `shm` group uses the rest")]
-#[path = "../../shm/src/worker.rs"]
-mod worker;
-
 use std::process::Command;
 use std::time::Duration;
 
 use harness::Bench;
+use harness::team::{self, Program, Team};
+use harness::worker::Worker;
 use pinpool::bsend::{OVERHEAD, SendBuffer, Storage};
 use pinpool::shm::{Endpoint, Region};
-use team::{Program, Team};
-use worker::Worker;
 
 const WINDOW: u64 = 64;
 

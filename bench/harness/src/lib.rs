@@ -22,6 +22,8 @@ mod cores;
 mod options;
 mod report;
 mod tail;
+pub mod team;
+pub mod worker;
 
 use std::time::Instant;
 

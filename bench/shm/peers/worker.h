@@ -1,6 +1,6 @@
 /* One of a subject's two processes, started as: PROGRAM FOLDER KIND SIZE CPU0 CPU1 [ROLE].
  * It reads a number of operations from its socket in FOLDER, runs them, and answers with the
- * nanoseconds for each. The same for Rust is in ../src/worker.rs. */
+ * nanoseconds for each. The same for Rust is in bench/harness/src/worker.rs. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif

@@ -1,14 +1,13 @@
 //! Shared-memory messages and allocation between two processes, each on a core of its own.
 
 mod subject;
-mod team;
-mod worker;
 
 use std::process::Command;
 
+use harness::team::Program::{self, Mpi, Peer, Pinpool};
+use harness::team::{self, Team};
+use harness::worker::Worker;
 use harness::{Bench, Case};
-use team::Program::{self, Mpi, Peer, Pinpool};
-use team::Team;
 
 const UCT: Program = Peer("uct", &[]);
 const ICEORYX2: Program = Peer("iceoryx2", &[]);
@@ -35,7 +34,7 @@ fn add(case: &mut Case<'_>, name: &str, settings: &[Program], kind: &'static str
 fn main() {
     let args: Vec<_> = std::env::args().skip(1).collect();
     if args.first().is_some_and(|first| first == "worker") {
-        return subject::run(&worker::Worker::start(&args[1..]));
+        return subject::run(&Worker::start(&args[1..]));
     }
     let mut bench = Bench::from_args();
     for (peer, program) in [("ucx", "ucp"), ("openmpi", "openmpi"), ("boost", "boost")] {

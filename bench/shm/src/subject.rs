@@ -4,10 +4,9 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use harness::worker::{Channel, Worker};
 use pinpool::shm::{Endpoint, PeerId, Region};
 use pinpool::{Pool, Shared};
-
-use crate::worker::{Channel, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -3,12 +3,12 @@
 
 mod attach;
 mod drain;
-mod model;
 mod pack;
 mod registered;
 
 use pinpool_core::bsend::SendBuffer;
 use pinpool_core::{Error, ErrorKind};
+use pinpool_models::bsend as model;
 
 fn attached(len: usize) -> SendBuffer {
     let buffer = SendBuffer::builder().build().unwrap();

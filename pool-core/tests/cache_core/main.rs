@@ -7,7 +7,6 @@ mod faults;
 mod hits;
 mod invalidation;
 mod lifecycle;
-mod model;
 mod pieces;
 mod threads;
 
@@ -16,6 +15,7 @@ use std::ptr::without_provenance;
 use pinpool_core::cache::{Cache, CacheBuilder, Guard, Span};
 use pinpool_core::testing::{MockKey, MockRegistrar};
 use pinpool_core::{Access, Registrar};
+use pinpool_models::cache as model;
 
 const PAGE: usize = 4096;
 const BASE: usize = 0x1000_0000;

@@ -8,13 +8,13 @@ mod events;
 mod faults;
 mod fences;
 mod growth;
-mod model;
 mod reserves;
 mod sub_allocators;
 mod threads;
 
 use pinpool_core::testing::{MockKey, MockRegistrar, MockSource};
 use pinpool_core::{Error, ErrorKind, Host, Memory, Pool, PoolBuilder};
+use pinpool_models::pool as model;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

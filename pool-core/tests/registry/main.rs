@@ -4,7 +4,8 @@
 
 mod hints;
 mod lists;
-mod model;
+
+use pinpool_models::registry as model;
 
 #[test]
 fn random_scripts_agree_with_the_model() {

@@ -1,12 +1,9 @@
 //! iceoryx2's publish and subscribe, as a worker of the shared-memory benchmark.
 
-#[path = "../../src/worker.rs"]
-mod worker;
-
+use harness::worker::{Channel, Worker};
 use iceoryx2::port::publisher::Publisher;
 use iceoryx2::port::subscriber::Subscriber;
 use iceoryx2::prelude::*;
-use worker::{Channel, Worker};
 
 struct Pair {
     publisher: Publisher<ipc::Service, [u8], ()>,

@@ -1,4 +1,4 @@
-//! What must hold of the settings' parser for any input. The fuzz target shares this file.
+//! What must hold of the settings' parser for any input.
 
 use fastrand::Rng;
 use pinpool::settings::Settings;

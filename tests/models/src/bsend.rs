@@ -1,4 +1,4 @@
-//! Drives a send buffer beside the MPI standard's model of one, for the tests and the fuzzer.
+//! Drives a send buffer beside the MPI standard's model of one.
 
 use std::collections::VecDeque;
 

@@ -1,16 +1,18 @@
 //! A reliable queue pair in raw verbs, for the examples and tests.
 //!
 //! pinpool provides the memory and leaves queue pairs to whichever binding a program uses. This
-//! file stands in for that binding.
-#![allow(dead_code, reason = "each program uses a part of it")]
+//! crate stands in for that binding.
+#![cfg(feature = "ibverbs")]
+#![allow(missing_docs)]
+#![allow(clippy::missing_safety_doc, reason = "`QueuePair` states the one contract")]
 
 use std::ffi::{CStr, c_int};
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 use std::{mem, process, ptr, thread};
 
-use pinpool::ibverbs::sys::{ibv_qp_attr_mask as Mask, *};
-use pinpool::ibverbs::{Domain, Remote, Sge};
+use pinpool_ibverbs::sys::{ibv_qp_attr_mask as Mask, *};
+use pinpool_ibverbs::{Domain, Remote, Sge};
 
 /// How many work requests may be outstanding in each direction.
 pub const DEPTH: u32 = 64;
@@ -31,6 +33,7 @@ pub struct Completion {
 /// A queue pair on port 1, with one completion queue for both directions.
 ///
 /// Posting is unsafe: the device uses the memory until the request completes or the pair is dropped.
+#[derive(Debug)]
 pub struct QueuePair {
     qp: *mut ibv_qp,
     cq: *mut ibv_cq,

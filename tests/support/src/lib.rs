@@ -1,6 +1,7 @@
-//! A system-call filter, as a container has.
+//! What the tests of several crates share.
 
-/// Makes `call` fail with EPERM for this thread and whatever it starts. It does not allocate.
+/// Makes `call` fail with EPERM for this thread and whatever it starts, as a container's filter
+/// does. It does not allocate.
 pub fn forbid(call: libc::c_long) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };

@@ -18,11 +18,11 @@ pub enum Program {
     Mpi(&'static str),
 }
 
+/// Where the group's script puts a peer's program: in a folder beside the benchmark's own.
 pub fn peer_path(name: &str) -> PathBuf {
-    std::env::current_exe()
-        .unwrap()
-        .with_file_name(concat!(env!("CARGO_PKG_NAME"), "-peers"))
-        .join(name)
+    let mut folder = std::env::current_exe().unwrap().into_os_string();
+    folder.push("-peers");
+    PathBuf::from(folder).join(name)
 }
 
 /// The processes talk to the benchmark, and find each other, through a private folder.
@@ -38,12 +38,13 @@ impl Team {
         let listeners =
             [0, 1].map(|role| UnixListener::bind(folder.path().join(role.to_string())).unwrap());
         let spawn = |command: &mut Command, role: Option<&str>| {
-            let numbers = [size, harness::core_id(0), harness::core_id(1)].map(|n| n.to_string());
+            let numbers =
+                [size, crate::cores::core_id(0), crate::cores::core_id(1)].map(|n| n.to_string());
             command.arg(folder.path()).arg(kind).args(numbers).args(role);
             let child = command.stdin(Stdio::null()).stdout(std::io::stderr()).spawn();
             child.expect("`bench/run shm` builds the peers")
         };
-        harness::pin_to_both();
+        crate::cores::pin_to_both();
         let mut children = match program {
             Program::Pinpool => ["0", "1"]
                 .map(|role| {
@@ -57,7 +58,7 @@ impl Team {
                 .into(),
             Program::Mpi(single_copy) => vec![spawn(&mut mpirun(single_copy), None)],
         };
-        harness::pin(0);
+        crate::cores::pin(0);
         let lines = listeners.map(|listener| {
             listener.set_nonblocking(true).unwrap();
             loop {

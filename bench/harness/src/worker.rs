@@ -1,4 +1,4 @@
-//! One of a subject's two processes, as `peers/worker.h` describes it.
+//! One of a subject's two processes, as `shm/peers/worker.h` describes it.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
