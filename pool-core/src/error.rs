@@ -2,6 +2,8 @@
 
 use core::fmt;
 
+use crate::resume::Resume;
+
 /// What went wrong, for a program to act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -70,6 +72,7 @@ pub struct Error {
     is_os_code: bool,
     is_count: bool,
     left_registered: bool,
+    resume: Resume,
     code: i32,
     what: &'static str,
     backend: &'static str,
@@ -91,6 +94,7 @@ impl Error {
             is_os_code: false,
             is_count: false,
             left_registered: false,
+            resume: Resume::UNKNOWN,
             code: 0,
             what,
             backend: "",
@@ -215,6 +219,15 @@ impl Error {
     /// See [`with_registration_left`](Self::with_registration_left).
     pub fn registration_left(&self) -> bool {
         self.left_registered
+    }
+
+    pub(crate) fn resume(&self) -> Resume {
+        self.resume
+    }
+
+    pub(crate) fn with_resume(mut self, resume: Resume) -> Self {
+        self.resume = resume;
+        self
     }
 
     #[cold]

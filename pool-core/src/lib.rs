@@ -35,6 +35,7 @@ mod refused;
 pub mod registrar;
 #[cfg(feature = "alloc")]
 pub mod registry;
+mod resume;
 mod segment;
 pub mod shm;
 pub mod source;

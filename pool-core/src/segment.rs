@@ -1,6 +1,9 @@
 //! A description of an address range, as sources give it and registrars take it.
+#![allow(unsafe_code)]
 
 use core::ptr::NonNull;
+
+use crate::resume::Resume;
 
 /// Where a segment's bytes live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,11 +52,12 @@ pub struct Segment {
     fallbacks: Fallbacks,
     kind: MemoryKind,
     page_shift: u8,
+    resume: Resume,
 }
 
 // SAFETY: a segment only describes memory, and never dereferences its pointer.
 unsafe impl Send for Segment {}
-// SAFETY: as above.
+// SAFETY: it has no interior mutability, and never dereferences its pointer.
 unsafe impl Sync for Segment {}
 
 impl Segment {
@@ -68,6 +72,7 @@ impl Segment {
             fallbacks: Fallbacks::empty(),
             kind: MemoryKind::Host,
             page_shift: 0,
+            resume: Resume::START,
         }
     }
 
@@ -168,5 +173,13 @@ impl Segment {
     /// See [`with_tag`](Self::with_tag).
     pub const fn tag(&self) -> usize {
         self.tag
+    }
+
+    pub(crate) fn resume(&self) -> Resume {
+        self.resume
+    }
+
+    pub(crate) fn with_resume(self, resume: Resume) -> Self {
+        Self { resume, ..self }
     }
 }

@@ -60,7 +60,7 @@ impl<R: Registrar> Keyed for R {
         // SAFETY: the key is live. The progress is its own, and this thread's alone; it is updated
         // in place, so that it is right after a panic too.
         unsafe {
-            let progress = (*entry.progress.as_ptr()).rewind();
+            let progress = (*entry.progress.as_ptr()).allow_retry_after_panic().rewind();
             self.deregister_rest(&entry.segment(), key_of(entry).as_ref(), progress)
         }
     }

@@ -1,8 +1,9 @@
 //! A registrar made of a pair of callbacks.
+#![allow(unsafe_code)]
 
 use core::fmt;
 
-use super::{Access, Limits, Registrar};
+use super::{Access, Limits, Progress, Registrar};
 use crate::{Error, Segment};
 
 /// A registrar made of callbacks that stand for [`Registrar::register`] and
@@ -58,7 +59,19 @@ where
     }
 
     unsafe fn deregister(&self, segment: &Segment, key: &K) -> Result<(), Error> {
+        segment.check_retry()?;
         (self.deregister)(segment, key)
+    }
+
+    /// With no wrapper between, a panic was the callback's own, so there is nothing to check.
+    unsafe fn deregister_rest(
+        &self,
+        segment: &Segment,
+        key: &K,
+        progress: &mut Progress,
+    ) -> Result<(), Error> {
+        let undo = |segment: &_| (self.deregister)(segment, key);
+        progress.step_through(segment, undo).map_err(|error| error.with_backend(self.name))
     }
 }
 

@@ -1,4 +1,5 @@
 //! Tuples of registrars, which register with every member or with none.
+#![allow(unsafe_code)]
 
 use super::{Access, Limits, Progress, Registrar};
 use crate::{Error, Segment};
@@ -14,7 +15,7 @@ unsafe fn then<R: Registrar, T>(
     access: Access,
     tail: impl FnOnce() -> Result<T, Error>,
 ) -> Result<(R::Key, T), Error> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller lets every member's device use the range.
     let key = unsafe { head.register(segment, access) }.map_err(|e| e.with_backend(head.name()))?;
     match tail() {
         Ok(rest) => Ok((key, rest)),
@@ -49,16 +50,18 @@ macro_rules! tuple {
             }
 
             unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Self::Key, Error> {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller lets every member's device use the range.
                 let keys = unsafe { nested!(register self segment access $($index)+) };
                 keys.map(|nested!(pattern $($key)+)| ($($key,)+))
             }
 
-            /// Pools and caches resume a deregistration that failed half way. A direct caller
-            /// cannot, and must not try again.
+            /// pinpool resumes a deregistration that failed half way, through a wrapper too. A
+            /// direct caller cannot, and must not try again.
             unsafe fn deregister(&self, segment: &Segment, key: &Self::Key) -> Result<(), Error> {
-                // SAFETY: the caller's promise.
-                unsafe { self.deregister_rest(segment, key, &mut Progress::default()) }
+                let mut progress = Progress::carried_by(segment)?;
+                // SAFETY: the key is live in every member that `progress` does not skip.
+                unsafe { self.deregister_rest(segment, key, &mut progress) }
+                    .map_err(|error| progress.report(error))
             }
 
             unsafe fn deregister_rest(
@@ -67,7 +70,7 @@ macro_rules! tuple {
                 key: &Self::Key,
                 progress: &mut Progress,
             ) -> Result<(), Error> {
-                // SAFETY: the caller's promise holds for each member.
+                // SAFETY: each member gets its own key, and `progress` skips those that are done.
                 unsafe { $(self.$reversed.deregister_rest(segment, &key.$reversed, progress)?;)+ }
                 Ok(())
             }

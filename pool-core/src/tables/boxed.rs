@@ -1,5 +1,7 @@
 //! A box in the side tables.
+#![allow(unsafe_code)]
 
+use core::alloc::Layout;
 use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
@@ -17,12 +19,22 @@ pub(crate) struct TableBox<T: ?Sized> {
 
 // SAFETY: it owns its value, and the tables are `Sync`.
 unsafe impl<T: ?Sized + Send> Send for TableBox<T> {}
-// SAFETY: as above.
+// SAFETY: `&self` gives only `&T`.
 unsafe impl<T: ?Sized + Sync> Sync for TableBox<T> {}
 
 impl<T> TableBox<T> {
     pub(crate) fn new(tables: SideTables, value: T) -> Result<Self, Error> {
         Ok(Self { ptr: tables.place(value)?, tables, owns: PhantomData })
+    }
+
+    /// Makes it a box of a trait object: `boxed.unsize::<dyn Trait>(|it| it)`.
+    pub(crate) fn unsize<U: ?Sized>(mut self, coerce: fn(&mut T) -> &mut U) -> TableBox<U> {
+        let (addr, tables) = (self.ptr.addr(), self.tables);
+        let value = coerce(&mut self);
+        let (layout, ptr) = (Layout::for_value(value), NonNull::from(value));
+        assert!(ptr.addr() == addr && layout == Layout::new::<T>(), "not the same value");
+        core::mem::forget(self);
+        TableBox { ptr, tables, owns: PhantomData }
     }
 
     /// Makes it a box of a trait object: `boxed.erase::<dyn Trait>(|ptr| ptr)`.
@@ -61,5 +73,35 @@ impl<T: ?Sized> Drop for TableBox<T> {
     fn drop(&mut self) {
         // SAFETY: `new` placed it.
         unsafe { self.tables.remove(self.ptr) }
+    }
+}
+
+/// Uninitialised memory in the side tables, which goes back when this is dropped.
+pub(crate) struct RawBox {
+    ptr: NonNull<u8>,
+    layout: Layout,
+    tables: SideTables,
+}
+
+// SAFETY: it never reads or writes its memory, and the tables are `Sync`.
+unsafe impl Send for RawBox {}
+// SAFETY: `&self` gives only an address.
+unsafe impl Sync for RawBox {}
+
+impl RawBox {
+    pub(crate) fn new(tables: SideTables, layout: Layout) -> Result<Self, Error> {
+        Ok(Self { ptr: tables.allocate(layout)?, layout, tables })
+    }
+
+    #[inline]
+    pub(crate) fn ptr(&self) -> NonNull<u8> {
+        self.ptr
+    }
+}
+
+impl Drop for RawBox {
+    fn drop(&mut self) {
+        // SAFETY: these tables gave the memory with this layout, and this is its only owner.
+        unsafe { self.tables.deallocate(self.ptr, self.layout) }
     }
 }

@@ -8,7 +8,7 @@ use core::fmt;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-pub(crate) use boxed::TableBox;
+pub(crate) use boxed::{RawBox, TableBox};
 pub(crate) use vec::TableVec;
 
 use crate::{Error, ErrorKind};

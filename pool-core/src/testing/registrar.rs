@@ -185,6 +185,7 @@ impl Registrar for MockRegistrar {
     }
 
     unsafe fn deregister(&self, segment: &Segment, key: &MockKey) -> Result<(), Error> {
+        segment.check_retry()?;
         let mut state = lock(&self.0.state);
         let name = self.0.name;
         assert_eq!(

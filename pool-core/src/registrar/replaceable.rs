@@ -1,4 +1,5 @@
 //! A registrar that can be exchanged across a checkpoint.
+#![allow(unsafe_code)]
 
 use alloc::sync::Arc;
 use core::fmt;
@@ -111,12 +112,12 @@ impl<R: Registrar> Registrar for Replaceable<R> {
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {
         let registrar = self.get()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets the device use the range.
         unsafe { registrar.register(segment, access) }.inspect(|_| self.0.lock().live += 1)
     }
 
     unsafe fn deregister(&self, segment: &Segment, key: &R::Key) -> Result<(), Error> {
-        // SAFETY: the caller's promise, and a registrar with a live key stays in the slot.
+        // SAFETY: a registrar with a live key stays in the slot, so this one made the key.
         unsafe { self.get()?.deregister(segment, key) }.inspect(|()| self.0.lock().live -= 1)
     }
 
@@ -127,7 +128,7 @@ impl<R: Registrar> Registrar for Replaceable<R> {
         progress: &mut Progress,
     ) -> Result<(), Error> {
         // A retry may come here when this member is done, so the count goes down in a step.
-        // SAFETY: as for `deregister`.
+        // SAFETY: a registrar with a live key stays in the slot, so this one made the key.
         unsafe { self.get()?.deregister_rest(segment, key, progress) }?;
         progress.step(|| {
             self.0.lock().live -= 1;
@@ -146,7 +147,7 @@ impl<R: Registrar> Registrar for Replaceable<R> {
         key: &R::Key,
         token: Token,
     ) -> Result<R::Key, Error> {
-        // SAFETY: as for `deregister`.
+        // SAFETY: a registrar with a live key stays in the slot, so this one made the key.
         unsafe { self.get()?.catch_up(segment, access, key, token) }
     }
 
@@ -157,7 +158,7 @@ impl<R: Registrar> Registrar for Replaceable<R> {
         new: &R::Key,
         token: Token,
     ) -> Result<(), Error> {
-        // SAFETY: as for `deregister`.
+        // SAFETY: a registrar with a live key stays in the slot, so this one made the key.
         unsafe { self.get()?.fall_back(segment, old, new, token) }
     }
 }

@@ -1,58 +1,19 @@
 //! Registrars chosen at run time, in a list that can grow on a live pool.
-
-mod keys;
+#![allow(unsafe_code)]
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
-use core::any::{Any, TypeId};
+use core::any::TypeId;
 use core::fmt;
 
-use keys::Entry;
-pub use keys::KeyList;
-
+use super::erased::{AnyKey, AnyRegistrar, Erased};
+use super::key_list::{Entry, KeyList};
 use super::private::Token;
 use super::{Access, Limits, Progress, Registrar};
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use crate::{Error, ErrorKind, Segment};
-
-type AnyKey = dyn Any + Send + Sync;
-
-/// A registrar with its key type hidden.
-pub(crate) trait AnyRegistrar: Send + Sync {
-    fn limits(&self) -> Limits;
-
-    /// # Safety
-    ///
-    /// As [`Registrar::register`].
-    unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Arc<AnyKey>, Error>;
-
-    /// # Safety
-    ///
-    /// As `Registrar::deregister_rest`.
-    unsafe fn undo(&self, segment: &Segment, key: &AnyKey, at: &mut Progress) -> Result<(), Error>;
-}
-
-impl<R: Registrar> AnyRegistrar for R {
-    fn limits(&self) -> Limits {
-        Limits::of(self)
-    }
-
-    unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Arc<AnyKey>, Error> {
-        // SAFETY: the caller's promise.
-        match unsafe { Registrar::register(self, segment, access) } {
-            Ok(key) => Ok(Arc::new(key)),
-            Err(error) => Err(error.with_backend(self.name())),
-        }
-    }
-
-    unsafe fn undo(&self, segment: &Segment, key: &AnyKey, at: &mut Progress) -> Result<(), Error> {
-        let key = key.downcast_ref().ok_or_else(|| Error::invalid("the key is another list's"))?;
-        // SAFETY: the caller's promise.
-        unsafe { self.deregister_rest(segment, key, at) }
-    }
-}
+use crate::{Error, ErrorKind, Segment, SideTables};
 
 /// A named registrar, which several lists may share.
 #[derive(Clone)]
@@ -68,7 +29,7 @@ impl Member {
             return Err(Error::invalid("a list of registrars cannot hold another")
                 .with_cure("enter its members one by one"));
         }
-        Ok(Self { name: name.into(), registrar: Arc::new(registrar), optional: false })
+        Ok(Self { name: name.into(), registrar: Arc::new(Erased(registrar)), optional: false })
     }
 
     pub(crate) fn optional(self) -> Self {
@@ -183,9 +144,11 @@ impl RegistrarList {
         let mut entries = Vec::with_capacity(members.len());
         entries.extend_from_slice(have);
         for member in members.iter().skip(have.len()) {
-            // SAFETY: the caller's promise.
-            let outcome = match unsafe { member.registrar.register(segment, access) } {
-                Ok(key) => Ok(key),
+            let (registrar, tables) = (&*member.registrar, SideTables::global());
+            // SAFETY: the caller lets every member's device use the range.
+            let key = unsafe { AnyKey::register(registrar, tables, segment, access, None) };
+            let outcome = match key {
+                Ok(key) => Ok(Arc::new(key)),
                 // A registration left behind spoils the memory, whoever left it.
                 Err(error) if member.optional && !error.registration_left() => {
                     event!(warn, "registrar `{}` is skipped: {error}", member.name);
@@ -221,8 +184,9 @@ unsafe fn abandon(
     let mut result = Ok(());
     for (member, entry) in members.iter().zip(entries).skip(first).rev() {
         if let Some(key) = entry.any() {
-            // SAFETY: the caller's promise.
-            let undone = unsafe { member.registrar.undo(segment, key, &mut Progress::default()) };
+            let progress = &mut Progress::default();
+            // SAFETY: this member made the key for the segment, and it is live.
+            let undone = unsafe { member.registrar.deregister(segment, key.ptr(), progress) };
             result = result.and(undone);
         }
     }
@@ -256,17 +220,19 @@ impl Registrar for RegistrarList {
         if self.0.lazy {
             return Ok(KeyList::new(Box::default()));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller lets every member's device use the range.
         unsafe { self.extend(segment, access, &[]) }
     }
 
     /// A retry skips the members that are done.
     unsafe fn deregister(&self, segment: &Segment, key: &KeyList) -> Result<(), Error> {
-        let mut progress = *key.progress.lock();
-        // SAFETY: the caller's promise, and `progress` is this key's.
-        let result = unsafe { self.deregister_rest(segment, key, progress.rewind()) };
-        *key.progress.lock() = progress;
-        result
+        // No one else may deregister this key, so the lock is never waited for.
+        let progress = key.progress.try_lock();
+        let mut progress =
+            progress.ok_or_else(|| Error::invalid("the key is being deregistered"))?;
+        // SAFETY: the key is this list's for the segment, and `progress` is that key's alone.
+        unsafe { self.deregister_rest(segment, key, progress.rewind()) }
+            .map_err(|error| progress.report(error))
     }
 
     unsafe fn deregister_rest(
@@ -276,10 +242,9 @@ impl Registrar for RegistrarList {
         progress: &mut Progress,
     ) -> Result<(), Error> {
         self.members().iter().zip(&key.entries).rev().try_for_each(|(member, entry)| {
-            // SAFETY: the caller's promise holds for each member.
-            entry
-                .any()
-                .map_or(Ok(()), |key| unsafe { member.registrar.undo(segment, key, progress) })
+            let Some(key) = entry.any() else { return Ok(()) };
+            // SAFETY: this member made the key, and `progress` skips it if it is done.
+            unsafe { member.registrar.deregister(segment, key.ptr(), progress) }
         })
     }
 
@@ -295,7 +260,7 @@ impl Registrar for RegistrarList {
         key: &KeyList,
         _: Token,
     ) -> Result<KeyList, Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the device may use the range, and the entries are its live ones.
         unsafe { self.extend(segment, access, &key.entries) }
     }
 
@@ -306,7 +271,7 @@ impl Registrar for RegistrarList {
         new: &KeyList,
         _: Token,
     ) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the entries past `old`'s are live, and no one has seen them.
         unsafe { abandon(&self.members(), &new.entries, old.entries.len(), segment) }
     }
 }

@@ -2,28 +2,24 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
-use core::any::TypeId;
 use core::fmt;
 
 use spin::mutex::SpinMutex;
 
-use super::AnyKey;
+use super::Progress;
+use super::erased::AnyKey;
 use crate::Error;
-use crate::registrar::Progress;
 
 /// One member's key, or why it was skipped. Older and newer sets of a segment share it.
 #[derive(Clone)]
 pub(super) struct Entry {
     name: Arc<str>,
-    /// The key's type, kept here to spare each look-up a virtual call.
-    type_id: Option<TypeId>,
     outcome: Result<Arc<AnyKey>, Arc<Error>>,
 }
 
 impl Entry {
     pub(super) fn new(name: Arc<str>, outcome: Result<Arc<AnyKey>, Arc<Error>>) -> Self {
-        let type_id = outcome.as_deref().ok().map(AnyKey::type_id);
-        Self { name, type_id, outcome }
+        Self { name, outcome }
     }
 
     #[inline]
@@ -33,9 +29,7 @@ impl Entry {
 
     #[inline]
     fn key<K: 'static>(&self) -> Option<&K> {
-        let key = self.any().filter(|_| self.type_id == Some(TypeId::of::<K>()))?;
-        // SAFETY: its type is `K`.
-        Some(unsafe { &*core::ptr::from_ref(key).cast() })
+        self.any()?.get()
     }
 }
 

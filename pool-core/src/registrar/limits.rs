@@ -1,0 +1,54 @@
+//! What a registrar declares that it can take.
+
+/// What a registrar can take. Start from the default, which has no limits, and set fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The largest single registration, in bytes.
+    pub max_len: usize,
+    /// The power of two that a range's address and length must be multiples of.
+    pub align: usize,
+    /// Whether live registrations may overlap.
+    pub overlap: bool,
+    /// Whether any thread may call it. If not, it answers the others with
+    /// [`WrongThread`](crate::ErrorKind::WrongThread).
+    pub any_thread: bool,
+    /// How many bytes it expects to be able to hold at once. This guides default budgets.
+    pub max_bytes: usize,
+    /// How many registrations it expects to be able to hold at once.
+    pub max_count: usize,
+    /// The default of [`Registrar::pins_by_address`]. It travels with the limits so that it gets
+    /// through a wrapper that forwards only those.
+    #[doc(hidden)]
+    pub by_address: bool,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let max = usize::MAX;
+        Self {
+            max_len: max,
+            align: 1,
+            overlap: true,
+            any_thread: true,
+            max_bytes: max,
+            max_count: max,
+            by_address: false,
+        }
+    }
+}
+
+impl Limits {
+    /// The limits of both at once.
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            max_len: self.max_len.min(other.max_len),
+            align: self.align.max(other.align),
+            overlap: self.overlap && other.overlap,
+            any_thread: self.any_thread && other.any_thread,
+            max_bytes: self.max_bytes.min(other.max_bytes),
+            max_count: self.max_count.min(other.max_count),
+            by_address: self.by_address || other.by_address,
+        }
+    }
+}
