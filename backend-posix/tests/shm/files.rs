@@ -169,3 +169,26 @@ fn a_full_file_system_fails_the_creation_and_keeps_no_file_native_unsanitized() 
         pinpool_core::testing::skip("this user cannot mount a tmpfs in a namespace");
     }
 }
+
+#[test]
+fn regions_work_after_the_main_thread_has_exited_native_unsanitized() {
+    let (_folder, path) = place();
+    fork(|| {
+        let work = move || {
+            let is_main_gone = || fs::read_dir("/proc/self/fd").map_or(true, |it| it.count() == 0);
+            until(|| is_main_gone().then_some(()));
+            let named = at(&path).build().unwrap();
+            assert!(Region::from_fd(&named).unwrap().path().is_some());
+            for region in [region(), Region::open_path(&path, NOW).unwrap()] {
+                let (mut a, mut b) = pair(&region);
+                a.send(b.id(), 0, b"still here").unwrap();
+                assert_eq!(next(&mut b).1, b"still here");
+            }
+        };
+        std::thread::spawn(|| unsafe {
+            libc::_exit(std::panic::catch_unwind(work).is_err().into())
+        });
+        unsafe { libc::syscall(libc::SYS_exit, 0) };
+    })
+    .join();
+}

@@ -64,9 +64,9 @@ fn with_private<T>(work: impl FnOnce(&mut Vec<RawFd>) -> T) -> T {
     result
 }
 
-/// The path that opens `file` anew.
+/// The path that opens `file` anew. `/proc/self/fd` is empty once the main thread has exited.
 pub(super) fn proc_path(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
+    format!("/proc/thread-self/fd/{}", file.as_raw_fd())
 }
 
 /// Whether `path` still names `file`.
