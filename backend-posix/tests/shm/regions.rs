@@ -102,6 +102,40 @@ fn rivals_for_a_name_get_the_same_area() {
 }
 
 #[test]
+fn an_area_is_copied_at_every_offset_and_length() {
+    let (mut area, mut model) = (region().area("odd", 19).unwrap(), vec![0; 19]);
+    for (offset, end) in (0..=19).flat_map(|offset| (offset..=19).map(move |end| (offset, end))) {
+        let mut bytes = pattern((20 * offset + end) as u64, end - offset);
+        area.write_at(offset, &bytes).unwrap();
+        model[offset..end].copy_from_slice(&bytes);
+        bytes.fill(0);
+        area.copy_to_slice(offset, &mut bytes).unwrap();
+        assert_eq!((&bytes[..], &area.to_vec()), (&model[offset..end], &model));
+    }
+    assert_eq!(kind(area.write_at(19, b"x")), ErrorKind::InvalidArgument);
+    assert_eq!(kind(area.copy_to_slice(17, &mut [0; 3])), ErrorKind::InvalidArgument);
+}
+
+/// Under ThreadSanitizer this also shows that the copies are no data race.
+#[test]
+fn threads_may_copy_through_clones_of_an_area_at_once() {
+    let area = region().area("both", 4096 + 2).unwrap();
+    std::thread::scope(|scope| {
+        for (index, mut area) in [area.clone(), area.clone()].into_iter().enumerate() {
+            scope.spawn(move || {
+                for round in 0..200 {
+                    area.write_at(0, &[round; 4096]).unwrap();
+                    area.write_at(4096 + index, &[round]).unwrap();
+                    let seen = area.to_vec();
+                    assert!(seen[..4096].chunks(4).all(|word| word == [word[0]; 4]));
+                    assert_eq!(seen[4096 + index], round);
+                }
+            });
+        }
+    });
+}
+
+#[test]
 fn no_peer_can_truncate_an_anonymous_region() {
     assert_eq!(unsafe { libc::ftruncate(region().as_fd().as_raw_fd(), 0) }, -1);
 }

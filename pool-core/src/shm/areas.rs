@@ -5,6 +5,7 @@
 //! whoever reclaims a seat finishes that first.
 
 use super::Damage;
+use super::atomic_bytes::AtomicBytes;
 use super::chunks::{Claims, KEPT};
 use super::header::DIRECTORY;
 use super::protocol::step;
@@ -22,7 +23,7 @@ pub const MAX_AREA_NAME: usize = LABEL_LEN - NAME;
 
 impl View {
     /// The bytes of the area that has this name.
-    pub fn find_area(&self, name: &[u8]) -> Result<Option<Span>, Error> {
+    pub fn find_area(&self, name: &[u8]) -> Result<Option<AtomicBytes>, Error> {
         for entry in self.entries() {
             if let Some(area) = self.area_if_named(entry, name)? {
                 return Ok(Some(area));
@@ -44,7 +45,7 @@ impl View {
         claimed: Span,
         name: &[u8],
         len: usize,
-    ) -> Result<Span, Error> {
+    ) -> Result<AtomicBytes, Error> {
         claimed.zero();
         claimed.store_wide(0, len as u64);
         claimed.word(8).store(name.len() as u32, Relaxed);
@@ -58,7 +59,7 @@ impl View {
             let Err(rival) = slot.compare_exchange(0, entry, AcqRel, Acquire) else {
                 step("area: listed");
                 self.keep(claimed, claims.id().seat());
-                outcome = Ok(claimed.part(LABEL_LEN, len));
+                outcome = Ok(AtomicBytes::new(claimed.rest(LABEL_LEN), len));
                 break;
             };
             if let Some(found) = self.area_if_named(rival, name).transpose() {
@@ -94,12 +95,13 @@ impl View {
         start.get(0, start.load_wide(0).checked_add(LABEL_LEN as u64)?)
     }
 
-    fn area_if_named(&self, entry: u32, name: &[u8]) -> Result<Option<Span>, Damage> {
+    fn area_if_named(&self, entry: u32, name: &[u8]) -> Result<Option<AtomicBytes>, Damage> {
         let area = self.labelled(entry).ok_or(Damage("an area lies outside the region"))?;
         let mut label = [0; MAX_AREA_NAME];
         area.rest(NAME).read(&mut label);
         let label = label.get(..area.word(8).load(Relaxed) as usize);
         let label = label.ok_or(Damage("an area's name is too long"))?;
-        Ok((label == name).then(|| area.rest(LABEL_LEN)))
+        let room = self.heap().rest(area.addr() - self.heap().addr() + LABEL_LEN);
+        Ok((label == name).then(|| AtomicBytes::new(room, area.len() - LABEL_LEN)))
     }
 }

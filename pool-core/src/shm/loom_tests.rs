@@ -188,3 +188,17 @@ fn a_sender_that_falls_asleep_sees_the_credit_or_is_rung() {
         assert!(!is_asleep || is_rung(own));
     });
 }
+
+#[test]
+fn copies_that_race_in_an_area_keep_their_neighbours() {
+    loom::model(|| {
+        let area = super::atomic_bytes::AtomicBytes::new(memory(12), 11);
+        let other = thread::spawn(move || area.write(0, b"first"));
+        area.write(5, b"second");
+        area.read(0, &mut [0; 5]);
+        other.join().unwrap();
+        let mut both = [0; 11];
+        area.read(0, &mut both);
+        assert_eq!(&both, b"firstsecond");
+    });
+}

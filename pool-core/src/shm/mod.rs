@@ -3,6 +3,7 @@
 //! Programs use it through the regions and endpoints of `pinpool::shm`.
 
 mod areas;
+mod atomic_bytes;
 mod bell;
 mod chunks;
 mod copy;
@@ -27,6 +28,7 @@ use crate::{Error, ErrorKind};
 #[doc(hidden)]
 pub mod protocol {
     pub use super::areas::MAX_AREA_NAME;
+    pub use super::atomic_bytes::AtomicBytes;
     pub use super::bell::{Bell, Signals};
     pub use super::chunks::Claims;
     pub use super::header::{HEADER_LEN, Header, MAX_PLACEMENTS, MAX_SEATS, Placement};

@@ -140,6 +140,12 @@ impl Span {
         Word(self.model.word(span).into())
     }
 
+    /// Each of its whole words.
+    #[inline]
+    pub(super) fn words(self) -> impl Iterator<Item = Word> {
+        (0..self.len / 4).map(move |index| self.word(4 * index))
+    }
+
     /// Two words, the low one first, as 32-bit processes have no 64-bit atomics.
     #[inline]
     pub(super) fn load_wide(self, offset: usize) -> u64 {

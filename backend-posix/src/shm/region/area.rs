@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use pinpool_core::shm::protocol::{MAX_AREA_NAME, Span, View};
+use pinpool_core::shm::protocol::{AtomicBytes, MAX_AREA_NAME, View};
 use pinpool_core::{Error, ErrorKind};
 
 use super::{Attachment, Region};
-use crate::shm::{error, invalid};
+use crate::shm::{access, error, invalid};
 
 /// Bytes that belong to the region itself, and that any process finds by name.
 ///
 /// A pool's buffers end with their process. An area lasts as long as the region, so in one that
 /// [persists](super::RegionBuilder::persist) it is there for the next program that opens the file.
-/// It is aligned to 128 bytes. Any process may write it at any time, so it gives no references.
+/// It is aligned to 128 bytes. Any thread or process may write it at any time, so it gives no
+/// references, and copies with relaxed atomic operations on aligned 32-bit words. A copy that races
+/// with a write may see a part of it.
 ///
 /// ```
 /// use pinpool_posix::shm::Region;
@@ -27,13 +29,53 @@ use crate::shm::{error, invalid};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Area {
-    bytes: Span,
+    bytes: AtomicBytes,
     _mapped: Arc<Attachment>,
 }
 
 impl Area {
-    reading_methods!();
-    writing_methods!();
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.range().len()
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.bytes.range().as_ptr().as_ptr()
+    }
+
+    /// The first byte, for writing.
+    #[inline]
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.as_ptr().cast_mut()
+    }
+
+    /// Fills `to` with the bytes at `offset`, or fails if there are too few.
+    pub fn copy_to_slice(&self, offset: usize, to: &mut [u8]) -> Result<(), Error> {
+        access::range(self.bytes.range(), offset, to.len()).map(|_| self.bytes.read(offset, to))
+    }
+
+    /// Copies the bytes into a new vector.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut vec = vec![0; self.len()];
+        self.bytes.read(0, &mut vec);
+        vec
+    }
+
+    /// Overwrites the bytes at `offset`, or fails if there are too few.
+    pub fn write_at(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
+        access::range(self.bytes.range(), offset, from.len())?;
+        self.bytes.write(offset, from);
+        Ok(())
+    }
 }
 
 impl<M> Region<M> {
@@ -56,11 +98,11 @@ impl<M> Region<M> {
                 view.add_area(state.seat(view)?.0, claimed, name.as_bytes(), len)?
             }
         };
-        if bytes.len() != len {
+        if bytes.range().len() != len {
             return Err(error(ErrorKind::AlreadyExists, "the area has another length")
                 .with_detail(name)
                 .with_request(len)
-                .with_limit("its length", bytes.len()));
+                .with_limit("its length", bytes.range().len()));
         }
         Ok(Area { bytes, _mapped: self.attachment.clone() })
     }
