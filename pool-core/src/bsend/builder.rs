@@ -1,10 +1,7 @@
 //! A send buffer's options.
 
-use core::cell::UnsafeCell;
-
-use super::{Counted, Ledger, SendBuffer, Settings, Shared};
-use crate::sync::Mutex;
-use crate::tables::TableBox;
+use super::buffer::SendBuffer;
+use super::storage::Registering;
 use crate::{Access, Error, Pool, Registrar, SideTables};
 
 /// Makes a [`SendBuffer`].
@@ -23,11 +20,14 @@ struct Options {
     tables: Option<SideTables>,
 }
 
-impl SendBufferBuilder {
-    pub(super) fn new() -> Self {
-        Self { registrar: (), options: Options::default() }
+impl SendBuffer {
+    /// Starts on a send buffer, which has nothing attached at first.
+    pub fn builder() -> SendBufferBuilder {
+        SendBufferBuilder { registrar: (), options: Options::default() }
     }
+}
 
+impl SendBufferBuilder {
     /// Registers attached memory with `registrar`, so that messages carry its keys.
     pub fn register<R: Registrar>(self, registrar: R) -> SendBufferBuilder<R> {
         SendBufferBuilder { registrar, options: self.options }
@@ -56,7 +56,7 @@ impl<R: Registrar> SendBufferBuilder<R> {
         self
     }
 
-    /// Sets where the send buffer's own record goes, which takes under 1 KiB.
+    /// Sets where the send buffer's own records go, which take under 1 KiB.
     pub fn side_tables(mut self, tables: SideTables) -> Self {
         self.options.tables = Some(tables);
         self
@@ -64,18 +64,15 @@ impl<R: Registrar> SendBufferBuilder<R> {
 
     /// Builds it, with nothing attached. This allocates from the side tables.
     pub fn build(self) -> Result<SendBuffer<R::Key>, Error> {
-        self.options.build(|tables| {
-            let registrar = TableBox::new(tables, self.registrar)?;
-            // SAFETY: the closure returns its argument.
-            Ok(Some(unsafe { registrar.erase::<dyn Registrar<Key = R::Key>>(|ptr| ptr) }))
-        })
+        let access = self.options.access;
+        self.options.build(|tables| Registering::new(self.registrar, access, tables).map(Some))
     }
 }
 
 impl Options {
     fn build<K: Send + Sync>(
         self,
-        registrar: impl FnOnce(SideTables) -> Result<Option<TableBox<dyn Registrar<Key = K>>>, Error>,
+        registrar: impl FnOnce(SideTables) -> Result<Option<Registering<K>>, Error>,
     ) -> Result<SendBuffer<K>, Error> {
         if self.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
             return Err(Error::invalid("peers may not write to a send buffer")
@@ -86,12 +83,6 @@ impl Options {
                 .with_cure("choose \"queue\", \"basic\" or \"bucket\""));
         }
         let tables = SideTables::or_default(self.tables)?;
-        let (access, sub_allocator) = (self.access, self.sub_allocator.flatten());
-        let shared = Shared {
-            ledger: Mutex::new(Ledger::new(tables)?),
-            attachment: UnsafeCell::new(None),
-            settings: Settings { registrar: registrar(tables)?, access, sub_allocator, tables },
-        };
-        Counted::new(tables, shared).map(SendBuffer)
+        SendBuffer::new(registrar(tables)?, self.sub_allocator.flatten(), tables)
     }
 }

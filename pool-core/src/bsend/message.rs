@@ -1,12 +1,14 @@
 //! One pending message, which owns its space.
+#![allow(unsafe_code)]
 
 use core::fmt;
 use core::mem::MaybeUninit;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use super::attachment::Attachment;
-use super::{Counted, Shared};
+use super::buffer::{Attachment, SendBuffer, Ticket};
+use super::reentry::Inside;
+use super::storage::ALIGN;
 use crate::{Buffer, Error, ErrorKind};
 
 /// A message in a [`SendBuffer`](super::SendBuffer). It dereferences to the bytes packed so far.
@@ -14,70 +16,73 @@ use crate::{Buffer, Error, ErrorKind};
 /// Drop it when its send completes, on any thread and in any order. That is O(1) under a lock.
 /// Until then a flush or a detach waits for it.
 pub struct Message<K: Send + Sync + 'static = ()> {
-    shared: Counted<Shared<K>>,
-    number: u64,
+    /// The ticket's capacity of bytes, which nothing else uses. The first `len` are initialised.
     ptr: NonNull<u8>,
     len: usize,
-    capacity: usize,
-    space: Space<K>,
-    /// Set while a callback packs it. If that fails, it leaves the queue as if it had never come.
-    pub(super) packing: bool,
-    /// Where the queue's tail was before it came.
-    old_tail: usize,
+    /// Absent in a queue, and for an empty message.
+    block: Option<Block<K>>,
+    ticket: Ticket<K>,
 }
 
-pub(super) enum Space<K: Send + Sync + 'static> {
-    None,
-    Entry(usize),
-    Divided { _block: Buffer },
-    Pooled(Buffer<K>),
+/// A message's space in a pool.
+enum Block<K: Send + Sync + 'static> {
+    Divided { _buffer: Buffer },
+    Automatic(Buffer<K>),
 }
 
-// SAFETY: it has its bytes to itself, and all else that it holds is `Send` and `Sync`.
+// SAFETY: it has its bytes to itself, and all else that it holds is `Send`.
 unsafe impl<K: Send + Sync> Send for Message<K> {}
-// SAFETY: as above.
+// SAFETY: `&self` only reads its bytes and its keys, which are `Sync`.
 unsafe impl<K: Send + Sync> Sync for Message<K> {}
 
 impl<K: Send + Sync> Message<K> {
-    /// Takes over the ledger's open message `number`, which has no space yet.
-    pub(super) fn open(shared: &Counted<Shared<K>>, number: u64, old_tail: usize) -> Self {
-        let (shared, ptr) = (shared.clone(), NonNull::dangling());
-        Self {
-            shared,
-            number,
-            ptr,
-            len: 0,
-            capacity: 0,
-            space: Space::None,
-            packing: false,
-            old_tail,
+    /// One attempt to find room. In the last, any hole will do, and an automatic buffer's pool says
+    /// what ran out.
+    pub(super) fn place(
+        buffer: &SendBuffer<K>,
+        len: usize,
+        is_last: bool,
+    ) -> Result<Option<Self>, Error> {
+        let Some((ticket, entry)) = buffer.open(len, is_last)? else { return Ok(None) };
+        if entry.is_none() && len != 0 {
+            return Self::in_pool(ticket, len, is_last);
+        }
+        Ok(Some(Self { ptr: entry.unwrap_or(NonNull::dangling()), len: 0, block: None, ticket }))
+    }
+
+    fn in_pool(mut ticket: Ticket<K>, len: usize, is_last: bool) -> Result<Option<Self>, Error> {
+        let _inside = Inside::enter(ticket.buffer().address());
+        let is_automatic = matches!(ticket.attachment(), Some(Attachment::Automatic(_)));
+        match Block::alloc(ticket.attachment(), len) {
+            Ok((block, ptr)) => {
+                ticket.charge(len);
+                Ok(Some(Self { ptr, len: 0, block: Some(block), ticket }))
+            }
+            Err(error) if error.kind() != ErrorKind::Exhausted => Err(error),
+            Err(error) if is_last && is_automatic => {
+                ticket.buffer().state().count_refusal();
+                Err(error)
+            }
+            Err(_) => Ok(None),
         }
     }
 
-    /// # Safety
-    ///
-    /// `space` is `capacity` bytes at `ptr`, and the ledger has been charged for them.
-    pub(super) unsafe fn settle(&mut self, space: Space<K>, ptr: NonNull<u8>, capacity: usize) {
-        (self.space, self.ptr, self.capacity) = (space, ptr, capacity);
-    }
-
-    pub(super) fn attachment(&self) -> Option<&Attachment<K>> {
-        // SAFETY: it does not change while a message is pending.
-        unsafe { (*self.shared.attachment.get()).as_ref() }
+    #[inline]
+    pub(super) fn set_packing(&mut self, is_packing: bool) {
+        self.ticket.set_packing(is_packing);
     }
 
     /// The bytes reserved. They start on a multiple of 64, unless there are none.
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.ticket.capacity()
     }
 
     /// The keys for its bytes, or `None` if it has no capacity. This takes no lock.
     pub fn keys(&self) -> Option<&K> {
-        match (&self.space, self.attachment()?) {
-            (Space::None, _) => None,
-            (Space::Pooled(buffer), _) => Some(buffer.keys()),
-            (_, Attachment::Memory { registration, .. }) => Some(&registration.as_ref()?.key),
-            (_, Attachment::Automatic(_)) => None,
+        match (&self.block, self.ticket.attachment()?) {
+            (Some(Block::Automatic(buffer)), _) => Some(buffer.keys()),
+            (_, Attachment::Memory { memory, .. }) if self.capacity() != 0 => memory.key(),
+            _ => None,
         }
     }
 
@@ -92,7 +97,7 @@ impl<K: Send + Sync> Message<K> {
         let Some(room) = self.spare_capacity_mut().get_mut(..bytes.len()) else {
             return Err(Error::new(ErrorKind::TooLarge, "more was packed than reserved")
                 .with_request(bytes.len())
-                .with_limit("the reservation", self.capacity)
+                .with_limit("the reservation", self.capacity())
                 .with_usage(self.len));
         };
         room.write_copy_of_slice(bytes);
@@ -106,7 +111,7 @@ impl<K: Send + Sync> Message<K> {
         // SAFETY: the capacity is this message's alone.
         unsafe {
             let spare = self.ptr.add(self.len).cast().as_ptr();
-            core::slice::from_raw_parts_mut(spare, self.capacity - self.len)
+            core::slice::from_raw_parts_mut(spare, self.capacity() - self.len)
         }
     }
 
@@ -116,8 +121,28 @@ impl<K: Send + Sync> Message<K> {
     ///
     /// `len` is at most the capacity, and the first `len` bytes are initialised.
     pub unsafe fn set_len(&mut self, len: usize) {
-        debug_assert!(len <= self.capacity);
+        debug_assert!(len <= self.capacity());
         self.len = len;
+    }
+}
+
+impl<K: Send + Sync> Block<K> {
+    #[inline]
+    fn alloc(from: Option<&Attachment<K>>, len: usize) -> Result<(Self, NonNull<u8>), Error> {
+        let (ptr, block) = match from {
+            Some(Attachment::Automatic(pool)) => {
+                let mut buffer = pool.alloc_aligned(len, ALIGN)?;
+                // A lazy pool registers here, where it may fail.
+                buffer.try_keys()?;
+                (buffer.as_mut_ptr(), Self::Automatic(buffer))
+            }
+            Some(Attachment::Memory { divider: Some(pool), .. }) => {
+                let mut buffer = pool.alloc_aligned(len, ALIGN)?;
+                (buffer.as_mut_ptr(), Self::Divided { _buffer: buffer })
+            }
+            _ => unreachable!("what has no queue has a pool"),
+        };
+        Ok((block, NonNull::new(ptr).expect("a buffer has an address")))
     }
 }
 
@@ -134,7 +159,7 @@ impl<K: Send + Sync> Deref for Message<K> {
 impl<K: Send + Sync> DerefMut for Message<K> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`.
+        // SAFETY: these bytes are initialised, and `&mut self` is the only way to them.
         unsafe { core::slice::from_raw_parts_mut(self.ptr.as_ptr(), self.len) }
     }
 }
@@ -147,33 +172,17 @@ impl<K: Send + Sync> AsRef<[u8]> for Message<K> {
 
 impl<K: Send + Sync> Drop for Message<K> {
     fn drop(&mut self) {
-        let entry = match self.space {
-            Space::Entry(start) => Some(start),
-            _ => None,
-        };
-        // A block goes back before the message stops being pending, and outside the lock.
-        self.space = Space::None;
-        let mut ledger = self.shared.ledger.lock();
-        let never_sent = self.packing && ledger.is_newest(self.number);
-        if let Some(queue) = &mut ledger.queue {
-            // SAFETY: the entry is this message's. If it is the newest, every other was there
-            // when the tail was `old_tail`.
-            unsafe {
-                if let Some(start) = entry {
-                    queue.remove(start);
-                }
-                if never_sent {
-                    queue.rewind(self.old_tail);
-                }
-            }
+        // The block goes back first, and outside the lock. The ticket follows even after a panic.
+        if self.block.is_some() {
+            let _inside = Inside::enter(self.ticket.buffer().address());
+            self.block = None;
         }
-        ledger.close(self.number, self.capacity);
     }
 }
 
 impl<K: Send + Sync> fmt::Debug for Message<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ptr, len, capacity, .. } = self;
+        let (Self { ptr, len, .. }, capacity) = (self, &self.capacity());
         f.debug_struct("Message")
             .field("ptr", ptr)
             .field("len", len)

@@ -6,26 +6,15 @@
 
 use core::ptr::NonNull;
 
-use super::{ALIGN, OVERHEAD};
+use super::storage::{Header, Headers};
 
 /// Stands for no entry.
 const NONE: usize = usize::MAX;
 
-/// Lies just before a message's first byte. Entries are known by the offsets at which they start.
-#[repr(C)]
-struct Header {
-    /// The live neighbours, by address.
-    before: usize,
-    after: usize,
-    end: usize,
-}
-
-const _: () = assert!(size_of::<Header>() + ALIGN - 1 <= OVERHEAD);
-
-/// The entries of one buffer. Each takes exactly its message's length plus [`OVERHEAD`].
+/// The entries of one buffer, linked in the order of their addresses. No two overlap, and each
+/// takes exactly its message's length plus [`OVERHEAD`](super::OVERHEAD).
 pub(super) struct Queue {
-    base: NonNull<u8>,
-    len: usize,
+    headers: Headers,
     /// The lowest live entry.
     first: usize,
     /// Where the newest entry ended. It never lies inside a live one.
@@ -34,28 +23,71 @@ pub(super) struct Queue {
     below_tail: usize,
 }
 
-// SAFETY: it has the headers to itself.
-unsafe impl Send for Queue {}
+/// A live entry, by the offset at which it starts.
+pub(super) struct Entry(usize);
 
 /// Free room, and the live entry below it.
 #[derive(Clone, Copy)]
-pub(super) struct Spot {
+struct Spot {
     start: usize,
     end: usize,
     before: usize,
 }
 
 impl Queue {
-    /// # Safety
-    ///
-    /// The `len` bytes at `base` are for the queue and its messages alone, while it lives.
-    pub(super) unsafe fn new(base: NonNull<u8>, len: usize) -> Self {
-        Self { base, len, first: NONE, tail: 0, below_tail: NONE }
+    pub(super) fn new(headers: Headers) -> Self {
+        Self { headers, first: NONE, tail: 0, below_tail: NONE }
     }
 
-    /// Where the model would put an entry of `size` bytes, if that room is free. O(1).
-    pub(super) fn next_spot(&self, size: usize) -> Option<Spot> {
-        if size <= self.len - self.tail {
+    /// Makes an entry of `size` bytes where the model would, in O(1), or else if `any_hole`
+    /// wherever it fits. It returns the message's address too.
+    #[inline]
+    pub(super) fn insert(&mut self, size: usize, any_hole: bool) -> Option<(Entry, NonNull<u8>)> {
+        let spot = self.next_spot(size).or_else(|| any_hole.then(|| self.any_spot(size))?);
+        let Spot { start, end, before } = spot?;
+        let after = self.after(before);
+        let message = self.headers.insert(start, Header { before, after, end });
+        self.set_after(before, start);
+        self.set_before(after, start);
+        (self.tail, self.below_tail) = (end, start);
+        Some((Entry(start), message))
+    }
+
+    /// Moves the tail past the entry that the model would make, and leaves its room free.
+    pub(super) fn skip(&mut self, size: usize) {
+        if let Some(spot) = self.next_spot(size) {
+            (self.tail, self.below_tail) = (spot.end, spot.before);
+        }
+    }
+
+    /// O(1).
+    #[inline]
+    pub(super) fn remove(&mut self, Entry(entry): Entry) {
+        let &Header { before, after, .. } = self.headers.get(entry).expect("it is live");
+        self.set_after(before, after);
+        self.set_before(after, before);
+        if self.below_tail == entry {
+            self.below_tail = before;
+        }
+    }
+
+    #[inline]
+    pub(super) fn tail(&self) -> usize {
+        self.tail
+    }
+
+    /// Puts the tail back to where it was when every live entry was there. O(entries below it).
+    #[inline]
+    pub(super) fn rewind(&mut self, tail: usize) {
+        (self.tail, self.below_tail) = (tail, NONE);
+        while self.after(self.below_tail) < tail {
+            self.below_tail = self.after(self.below_tail);
+        }
+    }
+
+    #[inline]
+    fn next_spot(&self, size: usize) -> Option<Spot> {
+        if size <= self.headers.len() - self.tail {
             self.spot(self.tail, self.below_tail, size)
         } else {
             self.spot(0, NONE, size)
@@ -64,10 +96,10 @@ impl Queue {
 
     /// The first hole that holds `size` bytes. It looks on from the tail, so that the entries which
     /// follow pass a stuck one only once a lap. O(entries).
-    pub(super) fn any_spot(&self, size: usize) -> Option<Spot> {
+    fn any_spot(&self, size: usize) -> Option<Spot> {
         let mut before = self.below_tail;
         loop {
-            let start = if before == NONE { 0 } else { self.header(before).end };
+            let start = self.headers.get(before).map_or(0, |header| header.end);
             if let Some(spot) = self.spot(start, before, size) {
                 return Some(spot);
             }
@@ -79,92 +111,26 @@ impl Queue {
         }
     }
 
-    /// Makes an entry at `spot`, and returns it with its message's address.
-    ///
-    /// # Safety
-    ///
-    /// The queue found `spot`, for at least [`OVERHEAD`] bytes, and has not changed since.
-    pub(super) unsafe fn insert(&mut self, spot: Spot) -> (usize, NonNull<u8>) {
-        let Spot { start, end, before } = spot;
-        let after = self.after(before);
-        // SAFETY: the spot is free, and holds a header at any alignment.
-        unsafe { self.header_ptr(start).write(Header { before, after, end }) };
-        self.link(before, start);
-        self.link(start, after);
-        (self.tail, self.below_tail) = (end, start);
-        (start, self.payload(start))
-    }
-
-    /// Moves the tail past `spot`, and leaves it free.
-    pub(super) fn pass(&mut self, spot: Spot) {
-        (self.tail, self.below_tail) = (spot.end, spot.before);
-    }
-
-    /// O(1).
-    ///
-    /// # Safety
-    ///
-    /// `entry` is live.
-    pub(super) unsafe fn remove(&mut self, entry: usize) {
-        let &Header { before, after, .. } = self.header(entry);
-        self.link(before, after);
-        if self.below_tail == entry {
-            self.below_tail = before;
-        }
-    }
-
-    pub(super) fn tail(&self) -> usize {
-        self.tail
-    }
-
-    /// Puts the tail back. O(entries below it).
-    ///
-    /// # Safety
-    ///
-    /// `tail` is inside the buffer, and not inside a live entry.
-    pub(super) unsafe fn rewind(&mut self, tail: usize) {
-        (self.tail, self.below_tail) = (tail, NONE);
-        while self.after(self.below_tail) < tail {
-            self.below_tail = self.after(self.below_tail);
-        }
-    }
-
+    #[inline]
     fn spot(&self, start: usize, before: usize, size: usize) -> Option<Spot> {
-        let room = self.after(before).min(self.len) - start;
+        let room = self.after(before).min(self.headers.len()) - start;
         (size <= room).then(|| Spot { start, end: start + size, before })
     }
 
+    #[inline]
     fn after(&self, entry: usize) -> usize {
-        if entry == NONE { self.first } else { self.header(entry).after }
+        self.headers.get(entry).map_or(self.first, |header| header.after)
     }
 
-    fn link(&mut self, before: usize, after: usize) {
-        // SAFETY: both are live entries, or `NONE`.
-        unsafe {
-            match before {
-                NONE => self.first = after,
-                _ => self.header_ptr(before).as_mut().after = after,
-            }
-            if after != NONE {
-                self.header_ptr(after).as_mut().before = before;
-            }
+    #[inline]
+    fn set_after(&mut self, entry: usize, after: usize) {
+        *self.headers.get_mut(entry).map_or(&mut self.first, |header| &mut header.after) = after;
+    }
+
+    #[inline]
+    fn set_before(&mut self, entry: usize, before: usize) {
+        if let Some(header) = self.headers.get_mut(entry) {
+            header.before = before;
         }
-    }
-
-    fn payload(&self, entry: usize) -> NonNull<u8> {
-        let earliest = entry + size_of::<Header>();
-        let padding = (self.base.addr().get() + earliest).wrapping_neg() % ALIGN;
-        // SAFETY: this is at most `OVERHEAD` bytes into an entry.
-        unsafe { self.base.add(earliest + padding) }
-    }
-
-    fn header_ptr(&self, entry: usize) -> NonNull<Header> {
-        // SAFETY: `payload` leaves room for one.
-        unsafe { self.payload(entry).cast::<Header>().sub(1) }
-    }
-
-    fn header(&self, entry: usize) -> &Header {
-        // SAFETY: every link leads to a live entry.
-        unsafe { self.header_ptr(entry).as_ref() }
     }
 }

@@ -1,6 +1,7 @@
 //! Where records live: always apart from the memory that they describe.
 
 mod boxed;
+mod counted;
 mod vec;
 
 use core::alloc::{GlobalAlloc, Layout};
@@ -9,6 +10,7 @@ use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 pub(crate) use boxed::{RawBox, TableBox};
+pub(crate) use counted::Counted;
 pub(crate) use vec::TableVec;
 
 use crate::{Error, ErrorKind};

@@ -3,6 +3,7 @@
 
 mod attach;
 mod drain;
+mod faults;
 mod pack;
 mod registered;
 

@@ -1,12 +1,14 @@
-//! A reference count in the side tables, so that messages may outlive every handle.
+//! A value in the side tables with a reference count, for parts that have no `Arc`.
+#![allow(unsafe_code)]
 
 use core::ops::Deref;
 use core::ptr::NonNull;
 
+use super::SideTables;
+use crate::Error;
 use crate::sync::atomic::{AtomicUsize, Ordering};
-use crate::{Error, SideTables};
 
-pub(super) struct Counted<T>(NonNull<Record<T>>);
+pub(crate) struct Counted<T>(NonNull<Record<T>>);
 
 struct Record<T> {
     count: AtomicUsize,
@@ -14,16 +16,16 @@ struct Record<T> {
     value: T,
 }
 
-// SAFETY: as for `Arc`.
+// SAFETY: handles give only `&T`, and the last one drops `T` on whichever thread has it.
 unsafe impl<T: Send + Sync> Send for Counted<T> {}
-// SAFETY: as for `Arc`.
+// SAFETY: `&self` gives only `&T` and more handles.
 unsafe impl<T: Send + Sync> Sync for Counted<T> {}
 
 /// A count this high was reached by forgetting clones. It stays high, and the value leaks.
 const SATURATED: usize = usize::MAX / 2;
 
 impl<T> Counted<T> {
-    pub(super) fn new(tables: SideTables, value: T) -> Result<Self, Error> {
+    pub(crate) fn new(tables: SideTables, value: T) -> Result<Self, Error> {
         tables.place(Record { count: AtomicUsize::new(1), tables, value }).map(Self)
     }
 
