@@ -3,6 +3,7 @@
 //!
 //! Start from `monitored`, which is safe. `notified` and `explicit` save its system call on each
 //! hit, and rest on a promise of yours. `docs/registration-cache.md` compares the three.
+#![allow(unsafe_code)]
 
 pub use pinpool_core::cache::*;
 #[cfg(feature = "posix")]
@@ -38,7 +39,7 @@ pub fn monitored<R: Registrar>(registrar: R) -> CacheBuilder<R> {
 /// As [`CacheBuilder::notified_by`], less what that asks about forks.
 #[cfg(feature = "posix")]
 pub unsafe fn notified<R: Registrar>(registrar: R, notifier: &'static Notifier) -> CacheBuilder<R> {
-    // SAFETY: the caller's promise, and the word tells a child from its parent.
+    // SAFETY: the caller invalidates memory before it goes, and the word keeps forked children out.
     unsafe { Cache::builder(registrar).notified_by(notifier) }
         .process_word(process_word())
         .page_size(Userfaultfd::private().page_size())
@@ -51,7 +52,7 @@ pub unsafe fn notified<R: Registrar>(registrar: R, notifier: &'static Notifier) 
 /// As [`CacheBuilder::explicit`], less what that asks about forks.
 #[cfg(feature = "posix")]
 pub unsafe fn explicit<R: Registrar>(registrar: R) -> CacheBuilder<R> {
-    // SAFETY: the caller's promise, and the word tells a child from its parent.
+    // SAFETY: the caller invalidates memory before it goes, and the word keeps forked children out.
     unsafe { Cache::builder(registrar).explicit() }
         .process_word(process_word())
         .page_size(Userfaultfd::private().page_size())

@@ -46,6 +46,7 @@
 //! | `testing` | Mocks, fault injection and the conformance suite |
 //! | `cli` | The `pinpool` program |
 #![cfg_attr(not(feature = "std"), no_std)]
+#![deny(unsafe_code)]
 
 pub use pinpool_core::*;
 

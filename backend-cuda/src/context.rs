@@ -1,4 +1,5 @@
 //! Contexts, and making one current for the length of a call.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::fmt;
@@ -25,7 +26,7 @@ struct Inner {
 
 // SAFETY: a context may be current on any number of threads.
 unsafe impl Send for Inner {}
-// SAFETY: as above.
+// SAFETY: the driver allows calls in one context from several threads at once.
 unsafe impl Sync for Inner {}
 
 impl Drop for Inner {

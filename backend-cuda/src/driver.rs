@@ -1,74 +1,45 @@
 //! Loading the driver, listing its GPUs, and turning its codes into errors.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int};
-use std::mem::ManuallyDrop;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::{process, ptr};
+use std::ptr;
 
-use libloading::Library;
 use pinpool_core::{Error, ErrorKind};
+use pinpool_os::library::Library;
+use pinpool_os::{PerProcess, Process};
 
-use crate::host::Pins;
 use crate::sys::*;
 
 pub(crate) fn error(kind: ErrorKind, what: &'static str) -> Error {
     Error::new(kind, what).with_backend("cuda")
 }
 
-pub(crate) fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
 /// The initialised driver of one process. It is never unloaded, as it has threads of its own.
 pub(crate) struct Driver {
     pub(crate) api: Api,
-    /// The driver keeps one table of pinned ranges for the process, so we do too.
-    pub(crate) pins: Mutex<Pins>,
-    /// Tells a forked child where the kernel cannot clear the flag.
-    pid: Option<u32>,
-    /// Cleared by a fork. Reading it takes no system call.
-    unforked: &'static AtomicBool,
+    owner: Process,
 }
 
 impl Driver {
-    /// Takes no lock, since a fork could leave one held. A failure is not remembered.
+    /// A failure is not remembered.
     pub(crate) fn get() -> Result<&'static Self, Error> {
-        static LOADED: AtomicPtr<Driver> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            let seen = LOADED.load(Ordering::Acquire);
-            // SAFETY: a published driver is never freed.
-            if let Some(driver) = unsafe { seen.as_ref() }.filter(|driver| !driver.is_inherited()) {
-                return Ok(driver);
-            }
-            let ours = Box::into_raw(Box::new(Self::load()?));
-            if LOADED.compare_exchange(seen, ours, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                // SAFETY: no one else has seen it or its page.
-                unsafe { libc::munmap(Box::from_raw(ours).unforked.as_ptr().cast(), 1) };
-            }
-        }
+        static LOADED: PerProcess<Driver> = PerProcess::new();
+        LOADED.get_or_try_init(Self::load)
     }
 
     fn load() -> Result<Self, Error> {
-        // SAFETY: whatever has this name is the driver, which stays loaded.
-        let api = match unsafe { Library::new("libcuda.so.1") } {
-            // SAFETY: as above.
-            Ok(library) => unsafe { Api::of(&ManuallyDrop::new(library)) },
-            Err(cause) => {
-                return Err(error(ErrorKind::NotFound, "cannot load the driver")
-                    .with_detail(cause)
-                    .with_cure("install NVIDIA's driver, or put its folder in LD_LIBRARY_PATH"));
-            }
-        };
-        // SAFETY: the flags must be zero.
+        // SAFETY: the library of this name is the CUDA driver, which is made to be loaded so.
+        let api = unsafe { Library::open("cuda", "libcuda.so.1").map(|it| Api::of(&it)) };
+        let api = api.map_err(|error| {
+            error.with_cure("install NVIDIA's driver, or put its folder in LD_LIBRARY_PATH")
+        })?;
+        // SAFETY: the call takes no pointer, and its flags must be zero.
         api.check("cannot start the driver", unsafe { (api.cuInit)(0) })?;
-        let (unforked, is_cleared) = flag_until_fork()?;
-        Ok(Self { api, pins: Mutex::default(), pid: (!is_cleared).then(process::id), unforked })
+        Ok(Self { api, owner: Process::current() })
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        !self.unforked.load(Ordering::Relaxed) || self.pid.is_some_and(|pid| pid != process::id())
+        !self.owner.is_current()
     }
 
     pub(crate) fn device(&self, ordinal: u32) -> Result<CUdevice, Error> {
@@ -98,22 +69,6 @@ impl Driver {
         // SAFETY: `value` is writable.
         let code = unsafe { (self.api.cuDeviceGetAttribute)(&mut value, which, device) };
         (code == CUDA_SUCCESS).then_some(value)
-    }
-}
-
-/// A flag that is set, and whether the kernel will clear it in forked children.
-fn flag_until_fork() -> Result<(&'static AtomicBool, bool), Error> {
-    let (rights, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
-    // SAFETY: the page is fresh, and is never unmapped once it is shared.
-    unsafe {
-        match libc::mmap(ptr::null_mut(), 1, rights, kind, -1, 0) {
-            libc::MAP_FAILED => Err(error(ErrorKind::Exhausted, "cannot map a page")),
-            page => {
-                let is_cleared = libc::madvise(page, 1, libc::MADV_WIPEONFORK) == 0;
-                page.cast::<bool>().write(true);
-                Ok((AtomicBool::from_ptr(page.cast()), is_cleared))
-            }
-        }
     }
 }
 

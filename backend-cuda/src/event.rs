@@ -1,4 +1,5 @@
 //! A CUDA event as a fence, which keeps a buffer from reuse until a stream is done with it.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::ptr;
@@ -22,7 +23,7 @@ pub struct Event {
 
 // SAFETY: the driver takes an event from any thread.
 unsafe impl Send for Event {}
-// SAFETY: as above.
+// SAFETY: the driver allows several threads to query one event at once.
 unsafe impl Sync for Event {}
 
 impl Event {
@@ -39,7 +40,7 @@ impl Event {
         })?;
         let event = Self { context: context.clone(), raw, is_owned: true };
         context
-            // SAFETY: the caller's promise.
+            // SAFETY: the event is new, and this function requires a live stream of `context`.
             .call("cannot record an event", |api| unsafe { (api.cuEventRecord)(raw, stream) })?;
         Ok(event)
     }

@@ -27,6 +27,7 @@
 //! drop(staging);
 //! # Ok::<(), Error>(())
 //! ```
+#![deny(unsafe_code)]
 
 mod context;
 mod driver;

@@ -1,4 +1,5 @@
 //! Sources of CUDA's own memory: pinned host memory, device memory, and the caller's device memory.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -6,9 +7,10 @@ use std::ptr;
 
 use pinpool_core::source::BufferSource;
 use pinpool_core::{Device, DmaBuf, Error, ErrorKind, Host, MemoryKind, Segment, Source};
+use pinpool_os::page_size;
 
 use crate::Context;
-use crate::driver::{error, page_size};
+use crate::driver::error;
 use crate::sys::*;
 
 /// The unit in which a GPU maps its memory for other devices. No host page is larger.
@@ -65,7 +67,7 @@ macro_rules! heap_source {
             }
 
             unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-                // SAFETY: the caller's promise.
+                // SAFETY: the segment is from this heap's `acquire`, and is no longer used.
                 unsafe { self.0.release(segment) }
             }
         }
@@ -142,7 +144,7 @@ impl Heap {
     ///
     /// `allocate` returned `base`, and nothing uses the memory.
     unsafe fn free(&self, base: usize) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `base` is a live allocation of this kind, which nothing uses.
         self.context.release("cannot free memory", |api| unsafe {
             match self.kind {
                 MemoryKind::Device => (api.cuMemFree_v2)(base),
@@ -155,7 +157,8 @@ impl Heap {
     ///
     /// As [`Source::release`].
     unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-        // SAFETY: the caller's promise. The descriptor goes last, so that a retry finds it open.
+        // SAFETY: the tag is what `allocate` returned, and the unused segment owns its descriptor.
+        // That goes last, so that a retry finds it open.
         unsafe {
             self.free(segment.tag())?;
             drop(segment.dma_buf().map(|buf| OwnedFd::from_raw_fd(buf.fd)));
@@ -230,7 +233,7 @@ impl BorrowedSource {
     /// The memory stays allocated, and is for this source's use alone, until the source is dropped.
     pub unsafe fn new(context: &Context, ptr: u64, len: usize) -> Result<Self, Error> {
         let whole = inside(context, MemoryKind::Device, ptr.try_into().unwrap_or(0), len)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays allocated and is this source's alone, as `new` requires.
         let buffer = unsafe { BufferSource::from_segment(whole) };
         Ok(Self { context: context.clone(), whole, buffer, dma_buf: None })
     }
@@ -267,7 +270,7 @@ unsafe impl Source for BorrowedSource {
     }
 
     unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the segment is from `buffer`, and is no longer used.
         unsafe { self.buffer.release(segment) }
     }
 }

@@ -1,4 +1,5 @@
 //! Finding the verbs devices of this machine.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -7,9 +8,10 @@ use std::ptr::NonNull;
 use std::{fs, slice};
 
 use pinpool_core::Error;
+use pinpool_os::errno;
 use rdma_sys::{ibv_device, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list};
 
-use crate::os;
+use crate::error::from_errno;
 
 /// A verbs device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +32,7 @@ impl DeviceInfo {
     ///
     /// `device` is live.
     pub(crate) unsafe fn of(device: *mut ibv_device) -> Self {
-        // SAFETY: the caller's promise, and libibverbs terminates both strings.
+        // SAFETY: the device is live, and libibverbs terminates both strings.
         let (name, path, guid) = unsafe {
             let name = CStr::from_ptr((*device).name.as_ptr());
             (name, CStr::from_ptr((*device).ibdev_path.as_ptr()), ibv_get_device_guid(device))
@@ -71,9 +73,9 @@ impl DeviceList {
         let mut len = 0;
         // SAFETY: `len` is writable.
         let array = NonNull::new(unsafe { ibv_get_device_list(&mut len) });
-        match (array, os::errno()) {
+        match (array, errno()) {
             (Some(_), _) | (None, libc::ENOSYS) => Ok(Self { array, len: len as usize }),
-            (None, code) => Err(os::from_errno("cannot list the devices", code)),
+            (None, code) => Err(from_errno("cannot list the devices", code)),
         }
     }
 

@@ -1,4 +1,5 @@
 //! Protection domains, opened here or borrowed from another verbs binding.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::mem::{self, offset_of};
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use pinpool_core::{Error, ErrorKind};
+use pinpool_os::{Process, errno};
 use rdma_sys::{
     ibv_alloc_pd, ibv_close_device, ibv_context, ibv_dealloc_pd, ibv_device_attr_ex,
     ibv_odp_general_caps, ibv_open_device, ibv_pd, ibv_query_device, ibv_reg_dmabuf_mr,
@@ -14,7 +16,7 @@ use rdma_sys::{
 
 use crate::DeviceInfo;
 use crate::device::DeviceList;
-use crate::os::{self, Maker};
+use crate::error::{error, from_errno};
 
 /// What a device can register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,22 +51,22 @@ struct Handles {
     /// Null only while it is being opened.
     pd: *mut ibv_pd,
     owned: bool,
-    maker: Maker,
+    owner: Process,
 }
 
-// SAFETY: libibverbs is thread-safe, and the maker's page is only read.
+// SAFETY: libibverbs lets any thread use and close a context and a domain.
 unsafe impl Send for Handles {}
-// SAFETY: as above.
+// SAFETY: libibverbs locks what calls on one context or domain share.
 unsafe impl Sync for Handles {}
 
 impl Drop for Handles {
     fn drop(&mut self) {
         // A child's descriptor leads to the parent's objects.
-        if !self.owned || !self.maker.is_this_process() {
+        if !self.owned || !self.owner.is_current() {
             return;
         }
-        // SAFETY: both are ours. A domain that still has users refuses, and then so does its
-        // context stay open, since they point into it.
+        // SAFETY: this value opened both. If the domain still has users it is not freed, and the
+        // context then stays open too, since they point into it.
         unsafe {
             if self.pd.is_null() || ibv_dealloc_pd(self.pd) == 0 {
                 ibv_close_device(self.context);
@@ -88,19 +90,18 @@ impl Domain {
         let list = DeviceList::get()?;
         let found = list.iter().find(|(_, info)| name.is_none_or(|name| name == info.name));
         let Some((device, info)) = found else { return Err(not_found(&list, name)) };
-        let maker = Maker::new()?;
         // SAFETY: the list keeps the device alive.
         let context = unsafe { ibv_open_device(device) };
         if context.is_null() {
-            return Err(os::from_errno("cannot open the device", os::errno())
+            return Err(from_errno("cannot open the device", errno())
                 .with_detail(info.name)
                 .with_cure("check the permissions of /dev/infiniband/uverbs*"));
         }
         // SAFETY: the context is open.
-        let (pd, code) = (unsafe { ibv_alloc_pd(context) }, os::errno());
-        let handles = Handles { context, pd, owned: true, maker };
+        let (pd, code) = (unsafe { ibv_alloc_pd(context) }, errno());
+        let handles = Handles { context, pd, owned: true, owner: Process::current() };
         if pd.is_null() {
-            return Err(os::from_errno("cannot make a protection domain", code));
+            return Err(from_errno("cannot make a protection domain", code));
         }
         Self::describe(handles)
     }
@@ -115,11 +116,11 @@ impl Domain {
     pub unsafe fn from_raw(pd: *mut c_void) -> Result<Self, Error> {
         let pd = pd.cast::<ibv_pd>();
         if pd.is_null() {
-            return Err(os::error(ErrorKind::InvalidArgument, "the protection domain is null"));
+            return Err(error(ErrorKind::InvalidArgument, "the protection domain is null"));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `pd` is not null, and this function requires it to be allocated.
         let context = unsafe { (*pd).context };
-        Self::describe(Handles { context, pd, owned: false, maker: Maker::new()? })
+        Self::describe(Handles { context, pd, owned: false, owner: Process::current() })
     }
 
     fn describe(handles: Handles) -> Result<Self, Error> {
@@ -150,7 +151,7 @@ impl Domain {
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        !self.0.handles.maker.is_this_process()
+        !self.0.handles.owner.is_current()
     }
 }
 
@@ -163,9 +164,9 @@ impl fmt::Debug for Domain {
 fn not_found(list: &DeviceList, name: Option<&str>) -> Error {
     let names: Vec<_> = list.iter().map(|(_, info)| info.name).collect();
     match name {
-        Some(name) if !names.is_empty() => os::error(ErrorKind::NotFound, "no such device")
+        Some(name) if !names.is_empty() => error(ErrorKind::NotFound, "no such device")
             .with_detail(format_args!("`{name}` is not one of {}", names.join(", "))),
-        _ => os::error(ErrorKind::NotFound, "this machine has no RDMA device").with_cure(
+        _ => error(ErrorKind::NotFound, "this machine has no RDMA device").with_cure(
             "load its driver and install its provider (ibverbs-providers), or add Soft-RoCE with \
              `rdma link add rxe0 type rxe netdev eth0`",
         ),
@@ -176,19 +177,19 @@ fn not_found(list: &DeviceList, name: Option<&str>) -> Error {
 ///
 /// The handles are live.
 unsafe fn query(handles: &Handles) -> Result<Capabilities, Error> {
-    // SAFETY: the caller's promise, and the attributes are plain integers.
+    // SAFETY: the context and the domain are open, and the attributes are plain integers.
     unsafe {
         let mut attributes: ibv_device_attr_ex = mem::zeroed();
         if !query_extended(handles.context, &mut attributes) {
             attributes = mem::zeroed();
             let code = ibv_query_device(handles.context, &mut attributes.orig_attr);
             if code != 0 {
-                return Err(os::from_errno("cannot query the device", code));
+                return Err(from_errno("cannot query the device", code));
             }
         }
         // No attribute tells of dma-buf, but only a driver that has it looks at the descriptor.
         ibv_reg_dmabuf_mr(handles.pd, 0, 0, 0, -1, 0);
-        let dma_buf = os::from_errno("", os::errno()).kind() != ErrorKind::Unsupported;
+        let dma_buf = from_errno("", errno()).kind() != ErrorKind::Unsupported;
         let odp = u64::from(ibv_odp_general_caps::IBV_ODP_SUPPORT.0);
         Ok(Capabilities {
             max_len: usize::try_from(attributes.orig_attr.max_mr_size).unwrap_or(usize::MAX),

@@ -1,11 +1,12 @@
 //! Keys, and what is made from them: scatter-gather entries, and descriptors for peers.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 
 use pinpool_core::{Error, ErrorKind, Registered, Segment};
 use rdma_sys::ibv_mr;
 
-use crate::os;
+use crate::error::error;
 
 /// The keys of one memory region. Every method is a few loads, and calls nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub struct VerbsKey {
 
 // SAFETY: only deregistration follows the pointer, and libibverbs allows that on any thread.
 unsafe impl Send for VerbsKey {}
-// SAFETY: as above.
+// SAFETY: no method that takes `&self` follows the pointer.
 unsafe impl Sync for VerbsKey {}
 
 impl VerbsKey {
@@ -27,7 +28,7 @@ impl VerbsKey {
     ///
     /// `mr` is the live region of `segment`.
     pub(crate) unsafe fn new(mr: *mut ibv_mr, segment: &Segment) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `mr` is a live region, as this function requires.
         let (lkey, rkey) = unsafe { ((*mr).lkey, (*mr).rkey) };
         Self { lkey, rkey, addr: segment.addr(), len: segment.len(), mr }
     }
@@ -59,9 +60,9 @@ impl VerbsKey {
         let addr = self.address(ptr, len)?;
         match u32::try_from(len) {
             Ok(length @ 1..) => Ok(Sge { addr, length, lkey: self.lkey }),
-            Ok(0) => Err(os::error(ErrorKind::InvalidArgument, "a scatter-gather entry is empty")
+            Ok(0) => Err(error(ErrorKind::InvalidArgument, "a scatter-gather entry is empty")
                 .with_cure("post an empty message with no entry")),
-            Err(_) => Err(os::error(ErrorKind::TooLarge, "too long for a scatter-gather entry")
+            Err(_) => Err(error(ErrorKind::TooLarge, "too long for a scatter-gather entry")
                 .with_request(len)
                 .with_limit("the longest entry", u32::MAX as usize)),
         }
@@ -77,10 +78,8 @@ impl VerbsKey {
     fn address(&self, ptr: *const u8, len: usize) -> Result<u64, Error> {
         match self.len.checked_sub(ptr.addr().wrapping_sub(self.addr)) {
             Some(room) if len <= room => Ok(ptr.addr() as u64),
-            _ => {
-                Err(os::error(ErrorKind::InvalidArgument, "the range is outside this key's region")
-                    .with_request(len))
-            }
+            _ => Err(error(ErrorKind::InvalidArgument, "the range is outside this key's region")
+                .with_request(len)),
         }
     }
 }
@@ -167,14 +166,14 @@ impl Remote {
     /// Reads what [`to_bytes`](Self::to_bytes) wrote, on any architecture.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let (&[head, addr, len], []) = bytes.as_chunks() else {
-            return Err(os::error(ErrorKind::Corrupt, "a remote descriptor is 24 bytes long"));
+            return Err(error(ErrorKind::Corrupt, "a remote descriptor is 24 bytes long"));
         };
         let [head, addr, len] = [head, addr, len].map(u64::from_le_bytes);
         if head as u32 != Self::VERSION {
-            return Err(os::error(ErrorKind::Incompatible, "unknown version of remote descriptor"));
+            return Err(error(ErrorKind::Incompatible, "unknown version of remote descriptor"));
         }
         if addr.checked_add(len).is_none() {
-            return Err(os::error(ErrorKind::Corrupt, "the remote range wraps around"));
+            return Err(error(ErrorKind::Corrupt, "the remote range wraps around"));
         }
         Ok(Self { addr, len, rkey: (head >> 32) as u32 })
     }

@@ -24,11 +24,12 @@
 //! let for_the_peer = buffer.remote()?.to_bytes();
 //! # Ok::<(), Error>(())
 //! ```
+#![deny(unsafe_code)]
 
 mod device;
 mod domain;
+mod error;
 mod key;
-mod os;
 mod registrar;
 
 pub use device::{DeviceInfo, devices};
@@ -39,5 +40,3 @@ pub use registrar::{Verbs, VerbsBuilder};
 /// The raw binding, for this project's examples and tests. It may change in any release.
 #[doc(hidden)]
 pub use rdma_sys as sys;
-
-const NAME: &str = "verbs";

@@ -1,10 +1,13 @@
 //! The registrar that makes memory regions.
+#![allow(unsafe_code)]
 
 use pinpool_core::registrar::Limits;
 use pinpool_core::{Access, Error, ErrorKind, MemoryKind, Registrar, Segment};
+use pinpool_os::{errno, memlock};
 use rdma_sys::{ibv_access_flags as Flags, ibv_dereg_mr, ibv_reg_dmabuf_mr, ibv_reg_mr_iova2};
 
-use crate::{Domain, VerbsKey, os};
+use crate::error::{NAME, error, from_errno};
+use crate::{Domain, VerbsKey};
 
 /// Registers memory in a protection domain. Its key is a [`VerbsKey`].
 ///
@@ -30,7 +33,7 @@ impl Verbs {
         let mut limits = Limits::default();
         limits.max_len = domain.capabilities().max_len;
         limits.max_count = domain.capabilities().max_count;
-        limits.max_bytes = os::memlock_limit().unwrap_or(usize::MAX);
+        limits.max_bytes = memlock::budget();
         Self { domain: domain.clone(), limits, relaxed_ordering: false, on_demand_paging: false }
     }
 
@@ -59,12 +62,12 @@ impl Verbs {
 
     fn check(&self, segment: &Segment) -> Result<(), Error> {
         let error = if self.domain.is_inherited() {
-            os::error(ErrorKind::WrongThread, "the domain belongs to the parent of this process")
+            error(ErrorKind::WrongThread, "the domain belongs to the parent of this process")
                 .with_cure("open the device again in the child")
         } else if segment.is_empty() || segment.addr().checked_add(segment.len()).is_none() {
-            os::error(ErrorKind::InvalidArgument, "the range is empty, or wraps around")
+            error(ErrorKind::InvalidArgument, "the range is empty, or wraps around")
         } else if segment.len() > self.limits.max_len {
-            os::error(ErrorKind::TooLarge, "cannot register memory")
+            error(ErrorKind::TooLarge, "cannot register memory")
                 .with_request(segment.len())
                 .with_limit("the largest registration", self.limits.max_len)
                 .with_cure("register it in pieces")
@@ -79,18 +82,18 @@ impl Verbs {
     }
 
     fn lacks(&self, what: &'static str) -> Error {
-        os::error(ErrorKind::Unsupported, what).with_detail(&self.domain.device().name)
+        error(ErrorKind::Unsupported, what).with_detail(&self.domain.device().name)
     }
 
     #[cold]
     fn explain(&self, code: i32, segment: &Segment) -> Error {
-        let error = os::from_errno("cannot register memory", code).with_request(segment.len());
+        let error = from_errno("cannot register memory", code).with_request(segment.len());
         let pins = !self.on_demand_paging && segment.dma_buf().is_none();
-        match (code, os::memlock_limit().filter(|_| pins)) {
+        match (code, Some(memlock::budget()).filter(|&limit| pins && limit != usize::MAX)) {
             (libc::ENOMEM | libc::EPERM, Some(limit)) => {
                 let error =
                     error.with_limit("RLIMIT_MEMLOCK", limit).with_cure("raise `ulimit -l`");
-                match os::pinned_bytes() {
+                match memlock::pinned_bytes() {
                     Some(pinned) => error.with_usage(pinned),
                     None => error,
                 }
@@ -137,7 +140,7 @@ impl VerbsBuilder {
     pub fn build(self) -> Result<Verbs, Error> {
         let mut verbs = self.0;
         if verbs.limits.max_len == 0 {
-            return Err(os::error(ErrorKind::InvalidArgument, "the largest registration is zero"));
+            return Err(error(ErrorKind::InvalidArgument, "the largest registration is zero"));
         }
         if verbs.on_demand_paging {
             if !verbs.domain.capabilities().on_demand_paging {
@@ -154,7 +157,7 @@ impl Registrar for Verbs {
     type Key = VerbsKey;
 
     fn name(&self) -> &'static str {
-        crate::NAME
+        NAME
     }
 
     fn limits(&self) -> Limits {
@@ -174,21 +177,22 @@ impl Registrar for Verbs {
             }
         };
         if mr.is_null() {
-            return Err(self.explain(os::errno(), segment));
+            return Err(self.explain(errno(), segment));
         }
         // SAFETY: the region was just made.
         Ok(unsafe { VerbsKey::new(mr, segment) })
     }
 
     unsafe fn deregister(&self, segment: &Segment, key: &VerbsKey) -> Result<(), Error> {
+        segment.check_retry()?;
         // The region pins the parent's pages, and none of the child's.
         if self.domain.is_inherited() {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `deregister` requires a key from `register` that is still registered.
         match unsafe { ibv_dereg_mr(key.as_raw().cast()) } {
             0 => Ok(()),
-            code => Err(os::from_errno("cannot deregister memory", code)
+            code => Err(from_errno("cannot deregister memory", code)
                 .with_request(segment.len())
                 .with_cure("unbind any memory window from it")),
         }

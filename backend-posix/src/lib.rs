@@ -1,4 +1,5 @@
 //! What pinpool needs from Linux: mappings, placement, pinning, unmap events and shared memory.
+#![deny(unsafe_code)]
 
 /// Logs a slow-path event under the `log` feature.
 #[allow(unused_macros)]
@@ -17,6 +18,7 @@ mod memory;
 pub mod monitor;
 mod os;
 mod pin;
+#[allow(unsafe_code)]
 pub mod shm;
 
 pub use memory::*;

@@ -40,6 +40,16 @@ impl Setting {
     }
 }
 
+/// `basic, limit 64M` lacks an `=`, and must not pass for three names.
+const SUB_ALLOCATORS: Kind<Vec<String>> = Kind {
+    read: |text| {
+        (NAMES.read)(text).filter(|names| {
+            !(1..=3).flat_map(|words| names.windows(words)).any(|words| exists(&words.concat()))
+        })
+    },
+    ..NAMES
+};
+
 macro_rules! settings {
     ($($name:ident: $type:ty as $kind:ident = $default:literal, $about:literal;)+) => {
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -65,7 +75,7 @@ macro_rules! settings {
 }
 
 settings! {
-    sub_allocator: Vec<String> as NAMES = "bucket",
+    sub_allocator: Vec<String> as SUB_ALLOCATORS = "bucket",
         "How a pool divides its segments; of a list, the first that is known";
     limit: usize as NONZERO_LIMIT = "unlimited", "The most bytes that a pool holds";
     segment_size: usize as NONZERO_SIZE = "2M, growing to 64M",
@@ -87,6 +97,10 @@ settings! {
         "The most registrations that it keeps";
     cache_merge_limit: usize as SIZE = "1M",
         "The largest registration that it makes by merging; 0 turns merging off";
+}
+
+pub(super) fn exists(name: &str) -> bool {
+    find(name).is_some()
 }
 
 pub(super) fn find(name: &str) -> Option<&'static Setting> {

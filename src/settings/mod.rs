@@ -61,7 +61,7 @@ impl Settings {
     /// comments. A later value replaces an earlier one. After an error nothing has changed.
     pub fn read(&mut self, text: &str) -> Result<(), Error> {
         let mut next = self.clone();
-        for entry in text::entries(text) {
+        for entry in text::entries(text, keys::exists) {
             match entry {
                 Entry::Pair { name, value } => next.set(name, value)?,
                 Entry::Stray(text) => {

@@ -1,7 +1,5 @@
 //! Splits text into names and values, however they are spaced, separated or quoted.
 
-use super::keys;
-
 /// What a line holds between its separators.
 #[derive(Debug, PartialEq)]
 pub(super) enum Entry<'a> {
@@ -14,7 +12,7 @@ pub(super) enum Entry<'a> {
 }
 
 /// Values may hold spaces and commas, so the text is cut before each name rather than at those.
-pub(super) fn entries(text: &str) -> Vec<Entry<'_>> {
+pub(super) fn entries(text: &str, is_setting: fn(&str) -> bool) -> Vec<Entry<'_>> {
     let mut entries = Vec::new();
     let lines = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or(line));
     for part in lines.flat_map(|line| line.split(';')).map(trim).filter(|part| !part.is_empty()) {
@@ -23,7 +21,7 @@ pub(super) fn entries(text: &str) -> Vec<Entry<'_>> {
             continue;
         };
         while let Some((between, after)) = rest.split_once('=') {
-            let (value, next) = between.split_at(start_of_name(between));
+            let (value, next) = between.split_at(start_of_name(between, is_setting));
             entries.push(Entry::Pair { name: trim(name), value: trim(value) });
             (name, rest) = (next, after);
         }
@@ -34,14 +32,14 @@ pub(super) fn entries(text: &str) -> Vec<Entry<'_>> {
 
 /// Where the name at the end of `text` starts: at the longest run of words that names a setting,
 /// or else at the last word.
-fn start_of_name(text: &str) -> usize {
+fn start_of_name(text: &str, is_setting: fn(&str) -> bool) -> usize {
     const MOST_WORDS: usize = 5;
     let text = text.trim_end();
     let is_start = |&at: &usize| {
         !text[at..].starts_with(is_separator) && (at == 0 || text[..at].ends_with(is_separator))
     };
     let starts = || text.char_indices().rev().map(|(at, _)| at).filter(is_start);
-    let known = starts().take(MOST_WORDS).filter(|&at| keys::find(&text[at..]).is_some()).last();
+    let known = starts().take(MOST_WORDS).filter(|&at| is_setting(&text[at..])).last();
     known.or(starts().next()).unwrap_or(0)
 }
 

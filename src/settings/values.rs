@@ -130,10 +130,7 @@ fn names(text: &str) -> Option<Vec<String>> {
         name != "default" && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
     };
     let names: Vec<_> = list(text).map(str::to_owned).collect();
-    // `basic, limit 64M` lacks an `=`, and must not pass for three names.
-    let mut runs = (1..=3).flat_map(|words| names.windows(words));
-    let hides_setting = runs.any(|words| super::keys::find(&words.concat()).is_some());
-    (names.iter().all(|name| is_name(name)) && !hides_setting).then_some(names)
+    names.iter().all(|name| is_name(name)).then_some(names)
 }
 
 /// The first word, and what follows it and its colon.

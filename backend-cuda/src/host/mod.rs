@@ -4,15 +4,15 @@ mod key;
 mod pins;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{MutexGuard, PoisonError};
 
 pub use key::{CudaKey, Piece};
 use pinpool_core::registrar::Limits;
 use pinpool_core::{Access, Error, ErrorKind, MemoryKind, Registrar, Segment};
-pub(crate) use pins::Pins;
+use pinpool_os::page_size;
+use pins::Pins;
 
 use crate::Context;
-use crate::driver::{error, page_size};
+use crate::driver::error;
 use crate::sys::*;
 
 /// Pins host memory, so that copies to and from a GPU are fast and asynchronous, and kernels can
@@ -39,6 +39,7 @@ pub struct CudaHost {
 #[must_use]
 pub struct CudaHostBuilder(CudaHost);
 
+#[allow(unsafe_code)]
 impl CudaHost {
     /// A registrar whose pins are portable and mapped.
     pub fn new(context: &Context) -> Self {
@@ -49,11 +50,6 @@ impl CudaHost {
     /// Starts a registrar with options.
     pub fn builder(context: &Context) -> CudaHostBuilder {
         CudaHostBuilder(Self::new(context))
-    }
-
-    /// The driver serialises pinning too, so holding this across its calls costs nothing more.
-    fn pins(&self) -> MutexGuard<'static, Pins> {
-        self.context.driver().pins.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Where kernels of this context find the pinned byte at `ptr`.
@@ -80,11 +76,11 @@ impl CudaHost {
         // Only the GPU's rights count here, and it writes on this process's behalf.
         let writable = access.intersects(!Access::REMOTE_READ);
         let flags = self.flags & !if writable { CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
-        let (mut pins, mut pieces) = (self.pins(), Vec::<Piece>::new());
+        let (mut pins, mut pieces) = (Pins::lock(), Vec::<Piece>::new());
         let (mut ptr, end) = (segment.as_ptr(), segment.addr() + segment.len());
         let mut hold_all = || {
             while ptr.addr() < end {
-                // SAFETY: the caller's promise.
+                // SAFETY: `ptr..end` lies in the segment, which a GPU may use.
                 let len = unsafe { pins.hold(&self.context, flags, segment, ptr, end) }?;
                 pieces.push(Piece { addr: ptr.addr(), len, device_ptr: None });
                 let last = pieces.len() - 1;
@@ -131,6 +127,7 @@ impl CudaHostBuilder {
     }
 }
 
+#[allow(unsafe_code)]
 impl Registrar for CudaHost {
     type Key = CudaKey;
 
@@ -160,17 +157,18 @@ impl Registrar for CudaHost {
         let device_ptr = match segment.kind() {
             MemoryKind::Device => Some(addr as u64),
             MemoryKind::DriverHost => self.mapping(segment.as_ptr())?,
-            // SAFETY: the caller's promise.
+            // SAFETY: `register` requires the segment to stay mapped until it is deregistered.
             _ => return unsafe { self.pin(segment, access) }.map_err(|e| e.with_request(len)),
         };
         Ok(CudaKey::unpinned(Piece { addr, len, device_ptr }))
     }
 
-    unsafe fn deregister(&self, _: &Segment, key: &CudaKey) -> Result<(), Error> {
+    unsafe fn deregister(&self, segment: &Segment, key: &CudaKey) -> Result<(), Error> {
+        segment.check_retry()?;
         if self.context.driver().is_inherited() {
             return Ok(());
         }
-        let mut pins = self.pins();
+        let mut pins = Pins::lock();
         while let Some(last) = key.held.load(Relaxed).checked_sub(1) {
             pins.let_go(key.pieces()[last].addr)?;
             key.held.store(last, Relaxed);

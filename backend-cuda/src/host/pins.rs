@@ -1,9 +1,12 @@
 //! The ranges that this process has pinned through us, each with a count of its holders.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ptr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pinpool_core::{Error, ErrorKind, Segment};
+use pinpool_os::PerProcess;
 
 use crate::Context;
 use crate::driver::error;
@@ -11,7 +14,7 @@ use crate::sys::*;
 
 /// Disjoint pins by their first address. Only what is here is ever unpinned.
 #[derive(Default)]
-pub(crate) struct Pins(BTreeMap<usize, Pin>);
+pub(super) struct Pins(BTreeMap<usize, Pin>);
 
 struct Pin {
     end: usize,
@@ -34,6 +37,13 @@ impl Pin {
 }
 
 impl Pins {
+    /// The driver keeps one table of pinned ranges for the process, so we do too. It also serialises
+    /// pinning, so holding this across its calls costs nothing more.
+    pub(super) fn lock() -> MutexGuard<'static, Self> {
+        static PINS: PerProcess<Mutex<Pins>> = PerProcess::new();
+        PINS.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn holding(&mut self, addr: usize) -> Option<(usize, &mut Pin)> {
         let (&start, pin) = self.0.range_mut(..=addr).next_back()?;
         (addr < pin.end).then_some((start, pin))
@@ -67,7 +77,7 @@ impl Pins {
             return Ok(pin.end.min(end) - start);
         }
         let end = self.0.range(start..end).next().map_or(end, |(&next, _)| next);
-        // SAFETY: the caller's promise.
+        // SAFETY: the bytes are in `segment`, which a GPU may use, and none of them is pinned yet.
         context.call("cannot pin memory", |api| unsafe {
             (api.cuMemHostRegister_v2)(ptr.cast(), end - start, flags)
         })?;

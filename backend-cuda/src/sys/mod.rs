@@ -6,7 +6,7 @@ mod header_check;
 
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
-use libloading::Library;
+use pinpool_os::library::Library;
 
 pub(crate) type CUresult = c_uint;
 pub(crate) type CUdevice = c_int;
@@ -73,16 +73,16 @@ macro_rules! functions {
         impl Api {
             /// # Safety
             ///
-            /// `library` is a CUDA driver, and is never unloaded.
+            /// `library` is a CUDA driver.
+            #[allow(unsafe_code)]
             pub(crate) unsafe fn of(library: &Library) -> Self {
                 Self {
                     $($name: {
                         unsafe extern "C" fn missing($(_: $arg),*) -> CUresult {
                             CUDA_ERROR_NOT_SUPPORTED
                         }
-                        let name = concat!(stringify!($name), "\0").as_bytes();
-                        // SAFETY: the caller's promise, and a test checks the type against the header.
-                        unsafe { library.get(name) }.map_or(missing as _, |symbol| *symbol)
+                        // SAFETY: the type is the one in `cuda.h`, as a test checks.
+                        unsafe { library.function(stringify!($name)) }.unwrap_or(missing as _)
                     },)*
                 }
             }

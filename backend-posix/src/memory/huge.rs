@@ -1,4 +1,5 @@
 //! The kinds of huge page, and what the kernel offers of each.
+#![allow(unsafe_code)]
 
 use std::io;
 

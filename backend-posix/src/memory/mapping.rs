@@ -1,4 +1,5 @@
 //! An aligned anonymous mapping, which is unmapped unless it becomes a segment.
+#![allow(unsafe_code)]
 
 use std::io;
 use std::ptr::{self, NonNull};
@@ -96,6 +97,6 @@ impl Drop for Mapping {
 ///
 /// The range is the caller's, and nothing uses it any more.
 pub(super) unsafe fn unmap(ptr: *mut u8, len: usize) -> io::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: no reference or device points into the range, as this function requires.
     os::check(unsafe { libc::munmap(ptr.cast(), len) })
 }

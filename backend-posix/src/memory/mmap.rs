@@ -1,4 +1,5 @@
 //! The source of anonymous memory: map, place, then fault in.
+#![allow(unsafe_code)]
 
 use std::io;
 
@@ -249,7 +250,8 @@ unsafe impl Source for Mmap {
     }
 
     unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-        // SAFETY: the caller's promise. A forked child unmaps only its own copy.
+        // SAFETY: the segment is a whole mapping from `acquire`, and `release` requires it to be
+        // unused. A forked child unmaps only its own copy.
         unsafe { mapping::unmap(segment.as_ptr(), segment.len()) }
             .map_err(|cause| os::error("mmap", "cannot unmap a segment", &cause))
     }

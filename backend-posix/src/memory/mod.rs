@@ -2,7 +2,6 @@
 
 mod huge;
 mod mapping;
-pub(crate) mod memlock;
 mod mmap;
 mod nodes;
 mod numa;

@@ -1,9 +1,10 @@
 //! A set of NUMA nodes, in the kernel's layout.
+#![allow(unsafe_code)]
 
-use std::fmt;
+use std::{fmt, io};
 
 use libc::c_ulong;
-use pinpool_core::Error;
+use pinpool_core::{Error, ErrorKind};
 
 use crate::os;
 
@@ -60,7 +61,7 @@ impl Nodes {
             let call = libc::SYS_get_mempolicy;
             libc::syscall(call, none, mask, Self::MAXNODE - 1, none, MPOL_F_MEMS_ALLOWED)
         })
-        .map_err(|cause| super::numa::error("cannot list the nodes", &cause))?;
+        .map_err(|cause| error("cannot list the nodes", &cause))?;
         Ok(nodes)
     }
 
@@ -84,6 +85,20 @@ impl Nodes {
 
     pub(super) fn is_subset(&self, other: &Self) -> bool {
         self.mask.iter().zip(other.mask).all(|(ours, theirs)| ours & !theirs == 0)
+    }
+}
+
+/// Says why a call about NUMA failed.
+pub(super) fn error(what: &'static str, cause: &io::Error) -> Error {
+    let error = os::error("numa", what, cause);
+    match error.kind() {
+        ErrorKind::PermissionDenied => error.with_cure(
+            "allow mbind and get_mempolicy (in a container, CAP_SYS_NICE), or ask for best effort",
+        ),
+        ErrorKind::Unsupported => {
+            error.with_cure("use a kernel built with NUMA, or ask for best effort")
+        }
+        _ => error,
     }
 }
 

@@ -1,11 +1,10 @@
 //! NUMA policies, and applying one to pages that have not been touched.
-
-use std::io;
+#![allow(unsafe_code)]
 
 use libc::c_ulong;
 use pinpool_core::{Error, ErrorKind};
 
-use super::Nodes;
+use super::nodes::{Nodes, error};
 use crate::os;
 
 /// Which NUMA nodes a segment's pages come from.
@@ -72,7 +71,7 @@ impl Numa {
             let (mode, flags) = (mode as c_ulong, 0 as c_ulong);
             libc::syscall(libc::SYS_mbind, ptr, len, mode, mask.as_ptr(), Nodes::MAXNODE, flags)
         });
-        // The kernel drops unusable nodes from a mask without a word.
+        // The kernel drops unusable nodes from a mask and reports no error.
         if nodes.is_some_and(|nodes| Nodes::allowed().is_ok_and(|all| !nodes.is_subset(&all))) {
             let what = "a chosen node does not exist, has no memory or is outside this cpuset";
             return Err(Error::new(ErrorKind::NotFound, what)
@@ -80,18 +79,5 @@ impl Numa {
                 .with_cure("choose from Mems_allowed_list in /proc/self/status"));
         }
         bound.map_err(|cause| error("cannot place memory", &cause).with_request(len))
-    }
-}
-
-pub(super) fn error(what: &'static str, cause: &io::Error) -> Error {
-    let error = os::error("numa", what, cause);
-    match error.kind() {
-        ErrorKind::PermissionDenied => error.with_cure(
-            "allow mbind and get_mempolicy (in a container, CAP_SYS_NICE), or ask for best effort",
-        ),
-        ErrorKind::Unsupported => {
-            error.with_cure("use a kernel built with NUMA, or ask for best effort")
-        }
-        _ => error,
     }
 }

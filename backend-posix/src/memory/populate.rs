@@ -1,4 +1,5 @@
 //! Faults pages in through calls that can fail, where a plain write would raise SIGBUS.
+#![allow(unsafe_code)]
 
 use std::{io, ptr, thread};
 

@@ -2,8 +2,8 @@
 //!
 //! A mapping belongs to one userfaultfd at a time, so all the caches of a process share one
 //! descriptor and one thread. Both exist only while a cache uses them.
+#![allow(unsafe_code)]
 
-mod mappings;
 mod reader;
 mod uffd;
 
@@ -16,7 +16,7 @@ use pinpool_core::cache::{Monitor, Notifier};
 use pinpool_core::{Error, ErrorKind};
 
 use crate::os::{self, Process};
-use mappings::Mapping;
+use os::maps::{Backing, Mapping};
 use reader::{Reader, Watch};
 
 const NAME: &str = "userfaultfd";
@@ -70,7 +70,9 @@ impl Userfaultfd {
     }
 
     fn may_keep(&self, mapping: &Mapping) -> bool {
-        if mapping.is_shared { self.takes_shared } else { mapping.is_anonymous }
+        // `shmdt` sends no event.
+        let is_shared = mapping.is_shared && mapping.backing != Backing::SystemV;
+        mapping.is_private_anonymous() || is_shared && self.takes_shared
     }
 }
 
@@ -78,21 +80,9 @@ impl Userfaultfd {
 /// lies in a page that the kernel wipes on fork. Where that is not possible, the first call installs
 /// an at-fork handler that changes it.
 pub fn process_word() -> &'static AtomicUsize {
-    static FORKS: AtomicUsize = AtomicUsize::new(0);
-    extern "C" fn count_fork() {
-        FORKS.fetch_add(1, Relaxed);
-    }
-    // Gives the wiped word this process's value.
-    Process::current();
-    os::wiped_word().unwrap_or_else(|| {
-        // Racing threads may each install it, which does no harm.
-        if FORKS.load(Acquire) == 0 {
-            // SAFETY: the handler only adds to an atomic.
-            unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-            let _ = FORKS.compare_exchange(0, 1, Release, Relaxed);
-        }
-        &FORKS
-    })
+    let words = os::process::Words::get();
+    // SAFETY: only caches read it.
+    unsafe { words.private() }
 }
 
 /// One process's use of the monitor. A forked child makes its own, since the parent's has no thread

@@ -2,6 +2,7 @@
 //!
 //! Whoever unmaps watched memory is stopped until this thread has read the event, perhaps inside
 //! `free` with the heap locked. So it never allocates, frees, logs or waits for a lock.
+#![allow(unsafe_code)]
 
 use std::io::{PipeWriter, Write};
 use std::mem::MaybeUninit;
@@ -17,9 +18,9 @@ use pinpool_core::Error;
 use pinpool_core::cache::Notifier;
 
 use super::NAME;
-use super::mappings::Mappings;
 use super::uffd::{Event, Probe, Uffd, unsupported};
 use crate::os;
+use crate::os::maps::Mappings;
 
 /// How long a hit waits for events in flight. Threads that unmap without a pause can keep some in
 /// flight for ever, and then registering afresh is quicker.

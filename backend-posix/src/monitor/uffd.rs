@@ -1,4 +1,5 @@
 //! The kernel's userfaultfd interface, as far as the monitor uses it.
+#![allow(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
@@ -78,7 +79,7 @@ impl Uffd {
             return Err(os::last_error(NAME, "the kernel does not report unmapping"));
         }
         // Before 5.15 the kernel kept a flag, which the first of two events in flight cleared.
-        if api[1] & FEATURE_EXACT_ADDRESS == 0 && kernel_version() < (5, 15) {
+        if api[1] & FEATURE_EXACT_ADDRESS == 0 && os::kernel::version() < Some((5, 15)) {
             let what = "the kernel does not count the events in flight";
             return Err(unsupported(what).with_cure("use Linux 5.15 or later"));
         }
@@ -135,10 +136,4 @@ impl AsRawFd for Uffd {
 
 pub(super) fn unsupported(what: &'static str) -> Error {
     Error::new(ErrorKind::Unsupported, what).with_backend(NAME)
-}
-
-fn kernel_version() -> (u32, u32) {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }

@@ -1,8 +1,8 @@
 //! The registrar that keeps memory resident.
+#![allow(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pinpool_core::registrar::Limits;
@@ -10,8 +10,7 @@ use pinpool_core::{Access, Error, ErrorKind, Registrar, Segment};
 
 use super::coverage::Coverage;
 use super::unlock::unlock;
-use crate::memory::memlock;
-use crate::os::{self, Process};
+use crate::os::{self, PerProcess, Process, memlock};
 
 /// Keeps ranges in RAM, so that touching them never waits for swap. Its key is `()`.
 ///
@@ -54,7 +53,7 @@ impl Mlock {
         limits.max_bytes = memlock::budget();
         limits.by_address = true;
         // Locking part of a mapping makes three of it. Half of the allowance stays the program's.
-        limits.max_count = os::read_number("/proc/sys/vm/max_map_count").unwrap_or(65530) / 4;
+        limits.max_count = os::kernel::max_map_count() / 4;
         Self { owner: Process::current(), limits }
     }
 }
@@ -103,6 +102,7 @@ impl Registrar for Mlock {
     }
 
     unsafe fn deregister(&self, segment: &Segment, (): &()) -> Result<(), Error> {
+        segment.check_retry()?;
         // A child inherits no locks.
         if !self.owner.is_current() {
             return Ok(());
@@ -130,29 +130,15 @@ fn is_bad_range(pages: &Range<usize>, cause: &io::Error) -> bool {
 }
 
 /// The ranges that one process has locked.
+#[derive(Default)]
 struct Locked {
-    owner: Process,
     coverage: Mutex<Coverage>,
 }
 
 impl Locked {
-    /// A forked child starts afresh, and never touches the mutex that it inherited.
     fn of_this_process() -> &'static Self {
-        static CURRENT: AtomicPtr<Locked> = AtomicPtr::new(std::ptr::null_mut());
-        loop {
-            let seen = CURRENT.load(Ordering::Acquire);
-            // SAFETY: whatever is published is never freed.
-            if let Some(locked) = unsafe { seen.as_ref() }.filter(|it| it.owner.is_current()) {
-                return locked;
-            }
-            let fresh = Self { owner: Process::current(), coverage: Mutex::default() };
-            let fresh = Box::into_raw(Box::new(fresh));
-            if CURRENT.compare_exchange(seen, fresh, Ordering::Release, Ordering::Relaxed).is_err()
-            {
-                // SAFETY: it was not published.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
+        static CURRENT: PerProcess<Locked> = PerProcess::new();
+        CURRENT.get_or_init(Self::default)
     }
 
     fn lock(&self) -> MutexGuard<'_, Coverage> {

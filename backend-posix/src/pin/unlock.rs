@@ -1,7 +1,7 @@
 //! Unlocks pages of which some may have been unmapped, as a cached range's often are.
+#![allow(unsafe_code)]
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 
 use crate::os;
@@ -26,29 +26,9 @@ fn munlock(pages: Range<usize>) -> bool {
     pages.is_empty() || unsafe { libc::syscall(libc::SYS_munlock, pages.start, pages.len()) } == 0
 }
 
-/// Goes through the kernel's list, each line of which starts with `start-end ` in hexadecimal.
 fn unlock_mappings(pages: &Range<usize>) -> io::Result<()> {
-    let mut maps = File::open("/proc/self/maps")?;
-    let mut buffer = [0; 2048];
-    let (mut bounds, mut field) = ([0usize; 2], 0);
-    loop {
-        let len = maps.read(&mut buffer)?;
-        if len == 0 {
-            return Ok(());
-        }
-        for &byte in &buffer[..len] {
-            if byte == b'\n' {
-                if bounds[0] >= pages.end {
-                    return Ok(());
-                }
-                munlock(bounds[0].max(pages.start)..bounds[1].min(pages.end));
-                (bounds, field) = ([0; 2], 0);
-            } else if let Some(bound) = bounds.get_mut(field) {
-                match char::from(byte).to_digit(16) {
-                    Some(digit) => *bound = *bound << 4 | digit as usize,
-                    None => field += 1,
-                }
-            }
-        }
-    }
+    os::maps::Mappings::open()?.each_from(pages.start, |mapping| {
+        munlock(mapping.start.max(pages.start)..mapping.end.min(pages.end));
+        mapping.end < pages.end
+    })
 }

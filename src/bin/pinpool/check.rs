@@ -1,4 +1,5 @@
 //! The result of trying one thing, and the steps that several trials share.
+#![allow(unsafe_code)]
 
 use std::fmt::Display;
 

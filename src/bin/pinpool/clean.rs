@@ -6,8 +6,8 @@ use pinpool::ErrorKind;
 use pinpool::shm::Leftover;
 use serde_json::json;
 
-use crate::Outcome;
 use crate::check::size;
+use crate::outcome::Outcome;
 
 /// A folder or file that fails is reported, and the others are still done.
 pub fn run(folders: Vec<PathBuf>, dry_run: bool, json: bool) -> Outcome {

@@ -5,8 +5,9 @@ use std::fmt::Write;
 use pinpool::settings::Settings;
 use serde_json::json;
 
-use crate::check::{Check, read};
-use crate::{Outcome, devices, kernel};
+use crate::check::Check;
+use crate::outcome::Outcome;
+use crate::{devices, kernel};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -25,7 +26,7 @@ pub fn run(json: bool) -> Outcome {
     ];
     let mut settings = Settings::new();
     let errors = settings.read_env().err().iter().map(ToString::to_string).collect();
-    let linux = read("/proc/sys/kernel/osrelease");
+    let linux = pinpool_os::kernel::release(&mut [0; 65]).unwrap_or_default().to_owned();
     let render = if json { as_json } else { as_text };
     Outcome { text: render(&linux, &checks, &settings), errors }
 }

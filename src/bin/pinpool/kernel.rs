@@ -1,4 +1,5 @@
 //! Tries what the kernel provides.
+#![allow(unsafe_code)]
 
 use std::error::Error;
 use std::fs::File;

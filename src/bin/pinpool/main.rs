@@ -1,14 +1,18 @@
 //! `pinpool info` shows what works on this machine, and `pinpool clean` removes dead regions.
+#![deny(unsafe_code)]
 
 mod check;
 mod clean;
 mod devices;
 mod info;
 mod kernel;
+mod outcome;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+
+use outcome::Outcome;
 
 const USAGE: &str = "\
 usage: pinpool info [--json]
@@ -24,12 +28,6 @@ enum Command {
     Print(&'static str),
     Info { json: bool },
     Clean { json: bool, dry_run: bool, folders: Vec<PathBuf> },
-}
-
-/// What a command has to say, and what went wrong on the way.
-struct Outcome {
-    text: String,
-    errors: Vec<String>,
 }
 
 fn parse() -> Result<Command, lexopt::Error> {

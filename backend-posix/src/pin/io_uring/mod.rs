@@ -13,8 +13,7 @@ use std::time::{Duration, Instant};
 use pinpool_core::registrar::Limits;
 use pinpool_core::{Access, Error, ErrorKind, Registrar, Segment};
 
-use crate::memory::memlock;
-use crate::os::{self, Process};
+use crate::os::{self, Process, memlock};
 use table::Table;
 
 const NAME: &str = "io_uring";
@@ -54,6 +53,7 @@ pub struct IoUring {
     owner: Process,
     limits: Limits,
     single_issuer: AtomicBool,
+    /// Before 6.4 the kernel unpins an emptied slot from a timer, a second later.
     unpins_late: bool,
     slots: Mutex<Slots>,
 }
@@ -137,7 +137,7 @@ impl IoUringBuilder {
             owner: Process::current(),
             limits,
             single_issuer: AtomicBool::new(self.single_issuer),
-            unpins_late: table::unpins_late(),
+            unpins_late: os::kernel::version().is_some_and(|version| version < (6, 4)),
             slots: Mutex::new(Slots { free, pinned: 0, settled: None }),
         })
     }
@@ -160,7 +160,8 @@ impl IoUring {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Fills `slot`. If only ranges that are on their way out fill the budget, waits for them.
+    /// Fills `slot`. If the limit is met only because the kernel has yet to unpin deregistered
+    /// ranges, waits for that.
     fn pin(&self, slot: u16, segment: &Segment, bytes: usize) -> io::Result<()> {
         let buffer = libc::iovec { iov_base: segment.as_ptr().cast(), iov_len: segment.len() };
         let Slots { pinned, settled, .. } = *self.slots();
@@ -202,6 +203,7 @@ fn error(what: &'static str, cause: &io::Error) -> Error {
     Error::new(kind, why).with_backend(NAME).with_cure(cure)
 }
 
+#[allow(unsafe_code, reason = "two methods of the trait are `unsafe`")]
 impl Registrar for IoUring {
     type Key = u16;
 
@@ -249,6 +251,7 @@ impl Registrar for IoUring {
     }
 
     unsafe fn deregister(&self, segment: &Segment, &slot: &u16) -> Result<(), Error> {
+        segment.check_retry()?;
         // A child shares the ring, and the slot is still the parent's.
         if !self.owner.is_current() {
             return Ok(());

@@ -1,4 +1,5 @@
 //! The system calls on a ring's table of fixed buffers.
+#![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -78,12 +79,4 @@ impl Table {
             }
         }
     }
-}
-
-/// Whether the kernel unpins an emptied slot from a timer, a second later, as it did before 6.4.
-pub(super) fn unpins_late() -> bool {
-    let mut buffer = [0; 16];
-    let release = os::read_setting("/proc/sys/kernel/osrelease", &mut buffer).unwrap_or("");
-    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
-    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version < (6, 4))
 }

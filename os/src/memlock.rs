@@ -1,11 +1,12 @@
 //! The limit on pinned memory, and the error for meeting it.
+#![allow(unsafe_code)]
 
 use std::os::unix::fs::MetadataExt;
 
 use pinpool_core::{Error, ErrorKind};
 
 /// How many bytes this thread may pin, or `usize::MAX` if there is no limit or it is exempt.
-pub(crate) fn budget() -> usize {
+pub fn budget() -> usize {
     if is_exempt() { usize::MAX } else { limit() }
 }
 
@@ -26,12 +27,19 @@ fn is_exempt() -> bool {
     let mut sets = [0u32; 6];
     // SAFETY: both arrays have the layout of version 3.
     unsafe { libc::syscall(libc::SYS_capget, header.as_mut_ptr(), sets.as_mut_ptr()) };
-    let namespace = || std::fs::metadata("/proc/self/ns/user").ok().map(|file| file.ino());
+    let namespace = || std::fs::metadata("/proc/thread-self/ns/user").ok().map(|file| file.ino());
     sets[0] >> CAP_IPC_LOCK & 1 == 1 && namespace().is_none_or(|id| id == FIRST_USER_NAMESPACE)
 }
 
+/// The bytes that the kernel counts as pinned for devices. This allocates.
+pub fn pinned_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/thread-self/status").ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+    value.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
 /// Says that `request` bytes could not be pinned beside the `pinned` that the caller holds.
-pub(crate) fn error(backend: &'static str, errno: i32, request: usize, pinned: usize) -> Error {
+pub fn error(backend: &'static str, errno: i32, request: usize, pinned: usize) -> Error {
     let error = Error::new(ErrorKind::Exhausted, "cannot pin memory")
         .with_backend(backend)
         .with_os_code(errno)
