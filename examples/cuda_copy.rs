@@ -57,11 +57,11 @@ impl Copies {
     unsafe fn report(&self, name: &str, host: &mut [u8], device: *mut u8) -> Result<()> {
         let (len, pattern) = (host.len(), |index: usize| ((index + name.len()) % 251) as u8);
         host.iter_mut().enumerate().for_each(|(index, byte)| *byte = pattern(index));
-        // SAFETY: the caller's promise, and each copy is waited for.
+        // SAFETY: `device` holds `len` bytes, and each copy is waited for.
         let up = self.rate(len, || unsafe { (self.upload)(device, host.as_ptr(), len) })?;
         host.fill(0);
         let to = host.as_mut_ptr();
-        // SAFETY: as above.
+        // SAFETY: both hold `len` bytes, and `host` is not read until the copies are over.
         let down = self.rate(len, || unsafe { (self.download)(to, device, len) })?;
         if host.iter().enumerate().any(|(index, &byte)| byte != pattern(index)) {
             return Err(format!("{name}: other bytes came back").into());

@@ -178,7 +178,7 @@ impl QueuePair {
         mut local: Sge,
         remote: Option<&Remote>,
     ) -> io::Result<()> {
-        // SAFETY: the caller's promise, and the request is copied before the call returns.
+        // SAFETY: the memory outlasts the request, which is copied before the call returns.
         unsafe {
             let mut request: ibv_send_wr = mem::zeroed();
             (request.wr_id, request.opcode) = (id, opcode);
@@ -194,24 +194,24 @@ impl QueuePair {
     }
 
     pub unsafe fn post_write(&self, id: u64, from: Sge, to: &Remote) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory registered until the request completes.
         unsafe { self.post(id, ibv_wr_opcode::IBV_WR_RDMA_WRITE, from, Some(to)) }
     }
 
     pub unsafe fn post_read(&self, id: u64, to: Sge, from: &Remote) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory registered until the request completes.
         unsafe { self.post(id, ibv_wr_opcode::IBV_WR_RDMA_READ, to, Some(from)) }
     }
 
     pub unsafe fn post_send(&self, id: u64, from: Sge) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory registered until the request completes.
         unsafe { self.post(id, ibv_wr_opcode::IBV_WR_SEND, from, None) }
     }
 
     pub unsafe fn post_recv(&self, id: u64, mut to: Sge) -> io::Result<()> {
         let sg_list = (&raw mut to).cast();
         let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge: 1 };
-        // SAFETY: the caller's promise, and the request is copied before the call returns.
+        // SAFETY: the memory outlasts the request, which is copied before the call returns.
         check("post a receive", unsafe {
             ibv_post_recv(self.qp, &mut request, &mut ptr::null_mut())
         })
@@ -249,13 +249,13 @@ impl QueuePair {
 
     /// Writes and waits. Nothing else may be outstanding.
     pub unsafe fn write(&self, from: Sge, to: &Remote) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory registered until the request completes.
         unsafe { self.post_write(0, from, to) }.and_then(|()| self.wait()).map(drop)
     }
 
     /// Reads and waits. Nothing else may be outstanding.
     pub unsafe fn read(&self, to: Sge, from: &Remote) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory registered until the request completes.
         unsafe { self.post_read(0, to, from) }.and_then(|()| self.wait()).map(drop)
     }
 }

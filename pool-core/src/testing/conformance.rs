@@ -8,6 +8,7 @@
 //! conformance::source(MockSource::new);
 //! conformance::registrar(MockSource::new, || MockRegistrar::new("nic"));
 //! ```
+#![allow(unsafe_code)]
 
 use core::any::TypeId;
 use std::thread;
@@ -127,7 +128,7 @@ fn keeps_to_its_limits<S: Source, R: Registrar>(source: &S, registrar: &R) {
     let part = |n: usize| memory.0.slice(n * unit, unit).expect("there are four");
     // SAFETY: no device is told of the keys, and each is deregistered once, before the release.
     let register = |part: &Segment| unsafe { registrar.register(part, Access::default()) };
-    // SAFETY: as above.
+    // SAFETY: each key came from `register` for the same part, and is deregistered once.
     let deregister = |part: &Segment, key: &R::Key| unsafe { registrar.deregister(part, key) };
     let cycle = |part: Segment| deregister(&part, &register(&part)?);
 
@@ -187,7 +188,7 @@ fn under_a_pool<S: Source, R: Registrar>(source: S, registrar: R) {
     match unsafe { pool.apply(crate::lifecycle::Event::Checkpoint, &mut |_| {}) } {
         Ok(()) => {
             assert_eq!(registrar.live(), 0, "a checkpoint deregisters everything");
-            // SAFETY: as above.
+            // SAFETY: no device is at work, and no other thread has the pool.
             unsafe { pool.resume() }.expect("the same ranges register again");
             assert_eq!(registrar.live(), live, "every segment is registered again");
             assert_ne!(buffers[0].generation(), generation, "new keys have a new generation");

@@ -4,9 +4,7 @@ use core::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::lock;
-use crate::registrar::private::Token;
-use crate::registrar::{Limits, Progress};
-use crate::{Access, Error, ErrorKind, Registrar, Segment, Source};
+use crate::{Error, ErrorKind, Registrar, Source};
 
 /// Counts one kind of call, and fails it on request.
 #[derive(Debug)]
@@ -118,7 +116,7 @@ impl<T> Faulty<T> {
         *lock(&self.0.live)
     }
 
-    fn take<V>(
+    pub(super) fn take<V>(
         &self,
         name: &'static str,
         call: impl FnOnce(&T) -> Result<V, Error>,
@@ -127,13 +125,17 @@ impl<T> Faulty<T> {
         call(self.inner()).inspect(|_| *lock(&self.0.live) += 1)
     }
 
-    fn give(
+    pub(super) fn give(
         &self,
         name: &'static str,
         call: impl FnOnce(&T) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.0.give.check(name)?;
-        call(self.inner()).inspect(|()| *lock(&self.0.live) -= 1)
+        call(self.inner()).inspect(|()| self.count_return())
+    }
+
+    pub(super) fn count_return(&self) {
+        *lock(&self.0.live) -= 1;
     }
 }
 
@@ -158,98 +160,5 @@ impl<R: Registrar> Faulty<R> {
     /// The calls of [`Registrar::deregister`].
     pub fn deregisters(&self) -> &Fault {
         &self.0.give
-    }
-}
-
-// SAFETY: every call is forwarded or fails.
-unsafe impl<S: Source> Source for Faulty<S> {
-    type Memory = S::Memory;
-
-    fn name(&self) -> &'static str {
-        self.inner().name()
-    }
-
-    fn page_size(&self) -> usize {
-        self.inner().page_size()
-    }
-
-    fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
-        self.take(self.inner().name(), |source| source.acquire(len, align))
-    }
-
-    fn can_release(&self) -> bool {
-        self.inner().can_release()
-    }
-
-    unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        self.give(self.inner().name(), |source| unsafe { source.release(segment) })
-    }
-}
-
-impl<R: Registrar> Registrar for Faulty<R> {
-    type Key = R::Key;
-
-    fn name(&self) -> &'static str {
-        self.inner().name()
-    }
-
-    fn limits(&self) -> Limits {
-        Limits::of(self.inner())
-    }
-
-    unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {
-        // SAFETY: the caller's promise.
-        self.take(self.inner().name(), |inner| unsafe { inner.register(segment, access) })
-    }
-
-    unsafe fn deregister(&self, segment: &Segment, key: &R::Key) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        self.give(self.inner().name(), |inner| unsafe { inner.deregister(segment, key) })
-    }
-
-    unsafe fn deregister_rest(
-        &self,
-        segment: &Segment,
-        key: &R::Key,
-        progress: &mut Progress,
-    ) -> Result<(), Error> {
-        let inner = self.inner();
-        // The fault is a step of its own, so that a retry is counted and failed only if it has
-        // not got past this member yet.
-        progress.step(|| self.0.give.check(inner.name()))?;
-        // SAFETY: the caller's promise.
-        unsafe { inner.deregister_rest(segment, key, progress) }?;
-        progress.step(|| {
-            *lock(&self.0.live) -= 1;
-            Ok(())
-        })
-    }
-
-    fn is_behind(&self, key: &R::Key, token: Token) -> bool {
-        self.inner().is_behind(key, token)
-    }
-
-    unsafe fn catch_up(
-        &self,
-        segment: &Segment,
-        access: Access,
-        key: &R::Key,
-        token: Token,
-    ) -> Result<R::Key, Error> {
-        self.0.take.check(self.inner().name())?;
-        // SAFETY: the caller's promise.
-        unsafe { self.inner().catch_up(segment, access, key, token) }
-    }
-
-    unsafe fn fall_back(
-        &self,
-        segment: &Segment,
-        old: &R::Key,
-        new: &R::Key,
-        token: Token,
-    ) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        unsafe { self.inner().fall_back(segment, old, new, token) }
     }
 }

@@ -20,6 +20,7 @@ mod fault;
 mod registrar;
 mod source;
 mod tables;
+mod traits;
 
 pub use fault::{Fault, Faulty};
 pub use registrar::{MockCall, MockKey, MockRegistrar};

@@ -8,7 +8,7 @@ use std::vec::Vec;
 
 use super::{Fault, lock};
 use crate::registrar::Limits;
-use crate::{Access, Error, ErrorKind, Registrar, Segment};
+use crate::{Access, Error, ErrorKind, Segment};
 
 /// What a [`MockRegistrar`] registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,12 +87,12 @@ impl MockRegistrar {
         lock(&self.0.state).generation = generation;
     }
 
-    /// The calls of [`Registrar::register`].
+    /// The calls of [`register`](crate::Registrar::register).
     pub fn registers(&self) -> &Fault {
         &self.0.registers
     }
 
-    /// The calls of [`Registrar::deregister`].
+    /// The calls of [`deregister`](crate::Registrar::deregister).
     pub fn deregisters(&self) -> &Fault {
         &self.0.deregisters
     }
@@ -120,6 +120,47 @@ impl MockRegistrar {
     /// Takes the log of the calls that succeeded, oldest first, and starts an empty one.
     pub fn take_log(&self) -> Vec<MockCall> {
         core::mem::take(&mut lock(&self.0.state).log)
+    }
+
+    pub(super) fn label(&self) -> &'static str {
+        self.0.name
+    }
+
+    pub(super) fn enforced_limits(&self) -> Limits {
+        lock(&self.0.state).limits
+    }
+
+    pub(super) fn add(&self, segment: &Segment, access: Access) -> Result<MockKey, Error> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+        let (addr, len) = (segment.addr(), segment.len());
+        let mut state = lock(&self.0.state);
+        self.registers().check(self.0.name)?;
+        self.check_thread(&state)?;
+        state.admit(addr, len).map_err(|e| e.with_backend(self.0.name).with_request(len))?;
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let key = MockKey { id, addr, len, access, generation: state.generation };
+        state.live.insert(id, key);
+        state.bytes += len;
+        state.log.push(MockCall::Register(key));
+        Ok(key)
+    }
+
+    pub(super) fn remove(&self, segment: &Segment, key: &MockKey) -> Result<(), Error> {
+        segment.check_retry()?;
+        let mut state = lock(&self.0.state);
+        let name = self.0.name;
+        assert_eq!(
+            state.live.get(&key.id),
+            Some(key),
+            "{name}: a double or foreign deregistration"
+        );
+        assert_eq!((segment.addr(), segment.len()), (key.addr, key.len), "{name}: another range");
+        self.deregisters().check(name)?;
+        self.check_thread(&state)?;
+        state.live.remove(&key.id);
+        state.bytes -= key.len;
+        state.log.push(MockCall::Deregister(*key));
+        Ok(())
     }
 
     fn check_thread(&self, state: &State) -> Result<(), Error> {
@@ -155,50 +196,5 @@ impl State {
         } else {
             return Ok(());
         })
-    }
-}
-
-impl Registrar for MockRegistrar {
-    type Key = MockKey;
-
-    fn name(&self) -> &'static str {
-        self.0.name
-    }
-
-    fn limits(&self) -> Limits {
-        lock(&self.0.state).limits
-    }
-
-    unsafe fn register(&self, segment: &Segment, access: Access) -> Result<MockKey, Error> {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
-        let (addr, len) = (segment.addr(), segment.len());
-        let mut state = lock(&self.0.state);
-        self.registers().check(self.0.name)?;
-        self.check_thread(&state)?;
-        state.admit(addr, len).map_err(|e| e.with_backend(self.0.name).with_request(len))?;
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let key = MockKey { id, addr, len, access, generation: state.generation };
-        state.live.insert(id, key);
-        state.bytes += len;
-        state.log.push(MockCall::Register(key));
-        Ok(key)
-    }
-
-    unsafe fn deregister(&self, segment: &Segment, key: &MockKey) -> Result<(), Error> {
-        segment.check_retry()?;
-        let mut state = lock(&self.0.state);
-        let name = self.0.name;
-        assert_eq!(
-            state.live.get(&key.id),
-            Some(key),
-            "{name}: a double or foreign deregistration"
-        );
-        assert_eq!((segment.addr(), segment.len()), (key.addr, key.len), "{name}: another range");
-        self.deregisters().check(name)?;
-        self.check_thread(&state)?;
-        state.live.remove(&key.id);
-        state.bytes -= key.len;
-        state.log.push(MockCall::Deregister(*key));
-        Ok(())
     }
 }

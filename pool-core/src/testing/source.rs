@@ -1,4 +1,5 @@
 //! A source that keeps accounts, and behaves as oddly as a real one may.
+#![allow(unsafe_code)]
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::marker::PhantomData;
@@ -255,7 +256,7 @@ unsafe impl<M: Memory> Source for MockSource<M> {
         self.releases().check(NAME)?;
         state.live.remove(&segment.addr());
         state.bytes -= segment.len();
-        // SAFETY: the caller's promise.
+        // SAFETY: it was live until now, and the caller no longer uses it.
         unsafe { free_heap_block(segment) };
         Ok(())
     }

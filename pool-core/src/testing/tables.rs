@@ -1,4 +1,5 @@
 //! Side tables that are counted and can run out.
+#![allow(unsafe_code)]
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -51,13 +52,13 @@ impl MockTables {
     }
 }
 
-// SAFETY: every call is forwarded or fails.
+// SAFETY: its blocks are the system allocator's.
 unsafe impl GlobalAlloc for MockTables {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if self.allocations.check("mock tables").is_err() {
             return core::ptr::null_mut();
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` is never given a size of zero.
         let ptr = unsafe { System.alloc(layout) };
         if !ptr.is_null() {
             self.live.fetch_add(1, Relaxed);
@@ -69,7 +70,7 @@ unsafe impl GlobalAlloc for MockTables {
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
         self.live.fetch_sub(1, Relaxed);
         self.bytes.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` got the block from `System`, with this layout.
         unsafe { System.dealloc(ptr, layout) }
     }
 }

@@ -65,7 +65,7 @@ unsafe impl GlobalAlloc for Jemalloc {
 
     #[inline(always)]
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` gave the block for this size, and it is not used again.
         unsafe { sdallocx(ptr, layout.size(), 0) }
     }
 }

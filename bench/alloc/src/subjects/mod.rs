@@ -79,7 +79,7 @@ pub struct Arena {
 
 // SAFETY: it only describes the mapping.
 unsafe impl Send for Arena {}
-// SAFETY: as above.
+// SAFETY: `&self` gives only the mapping's address and length.
 unsafe impl Sync for Arena {}
 
 impl Arena {
