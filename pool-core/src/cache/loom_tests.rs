@@ -1,73 +1,62 @@
 //! Models of hits racing eviction, invalidation and each other.
 
-use core::ptr::without_provenance;
+use core::ptr::{without_provenance, without_provenance_mut};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use loom::cell::UnsafeCell;
 
 use super::{Cache, Guard, Notifier, Policy, Span};
-use crate::registrar::Limits;
-use crate::{Access, Error, Registrar, Segment};
+use crate::registrar::{FnRegistrar, Limits};
+use crate::{Access, Segment};
 
 const PAGE: usize = 4096;
 
-/// Loom reports any use of the flag that is not ordered with its deregistration.
 struct Key {
     number: usize,
     start: usize,
-    is_live: UnsafeCell<bool>,
-}
-
-// SAFETY: that is what the models check.
-unsafe impl Sync for Key {}
-
-#[derive(Default)]
-struct Nic {
-    cannot_overlap: bool,
-    made: AtomicUsize,
-    live: AtomicUsize,
-}
-
-impl Registrar for Nic {
-    type Key = Key;
-
-    fn name(&self) -> &'static str {
-        "nic"
-    }
-
-    fn limits(&self) -> Limits {
-        Limits { overlap: !self.cannot_overlap, ..Limits::default() }
-    }
-
-    unsafe fn register(&self, segment: &Segment, _: Access) -> Result<Key, Error> {
-        self.live.fetch_add(1, Relaxed);
-        let number = self.made.fetch_add(1, Relaxed);
-        Ok(Key { number, start: segment.addr(), is_live: UnsafeCell::new(true) })
-    }
-
-    unsafe fn deregister(&self, _: &Segment, key: &Key) -> Result<(), Error> {
-        self.live.fetch_sub(1, Relaxed);
-        // SAFETY: loom checks it.
-        assert!(key.is_live.with_mut(|is_live| unsafe { is_live.replace(false) }));
-        Ok(())
-    }
+    /// Loom reports any use of the cell that is not ordered with its deregistration. It does not
+    /// see the mutex, which only makes the key `Sync`.
+    is_live: Mutex<(UnsafeCell<()>, bool)>,
 }
 
 struct Rig {
     cache: Cache<Key>,
-    nic: Arc<Nic>,
+    live: Arc<AtomicUsize>,
 }
 
+fn rig(limits: Limits, policy: Policy, notifier: Option<&'static Notifier>) -> Rig {
+    let (live, made) = (Arc::new(AtomicUsize::new(0)), AtomicUsize::new(0));
+    let (up, down) = (live.clone(), live.clone());
+    let register = move |segment: &Segment, _| {
+        up.fetch_add(1, Relaxed);
+        let is_live = Mutex::new((UnsafeCell::new(()), true));
+        Ok(Key { number: made.fetch_add(1, Relaxed), start: segment.addr(), is_live })
+    };
+    let deregister = move |_: &Segment, key: &Key| {
+        if limits.by_address {
+            loom::thread::yield_now();
+        }
+        down.fetch_sub(1, Relaxed);
+        let (cell, is_live) = &mut *key.is_live.lock().unwrap();
+        assert!(cell.with_mut(|_| core::mem::take(is_live)));
+        Ok(())
+    };
+    let builder = Cache::builder(FnRegistrar::new("nic", register, deregister).with_limits(limits));
+    Rig { cache: builder.without_memory(notifier).policy(policy).build().unwrap(), live }
+}
+
+/// The registrar never touches memory.
 fn span<'a>(page: usize, count: usize) -> Span<'a> {
-    // SAFETY: the registrar never touches memory.
-    unsafe { Span::from_raw(without_provenance(page * PAGE), count * PAGE) }
+    let mut span = Span::from(&[0_u8; 0]);
+    (span.ptr, span.len) = (without_provenance_mut(page * PAGE), count * PAGE);
+    span
 }
 
 fn used(guard: &Guard<'_, Key>) -> usize {
     let key = guard.keys();
-    // SAFETY: loom checks it.
-    assert!(key.is_live.with(|is_live| unsafe { *is_live }));
+    let (cell, is_live) = &*key.is_live.lock().unwrap();
+    assert!(cell.with(|_| *is_live));
     assert!(guard.as_ptr().addr().wrapping_sub(key.start) < 2 * PAGE, "another range's key");
     key.number
 }
@@ -82,7 +71,7 @@ impl Rig {
     }
 
     fn live(&self) -> usize {
-        self.nic.live.load(Relaxed)
+        self.live.load(Relaxed)
     }
 }
 
@@ -97,10 +86,7 @@ fn model(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
 /// Uses page 1, which gets key 0, then runs two threads, and then `after`.
 fn race(preemptions: usize, policy: Policy, threads: [fn(&Rig); 2], after: fn(&Rig)) {
     model(preemptions, move || {
-        let nic = Arc::new(Nic::default());
-        // SAFETY: there is no memory to go away.
-        let builder = unsafe { Cache::builder(nic.clone()).explicit() };
-        let rig = Arc::new(Rig { cache: builder.policy(policy).build().unwrap(), nic });
+        let rig = Arc::new(rig(Limits::default(), policy, None));
         // The second use stamps it, so that the next can be a quick hit.
         rig.touch(1, 1);
         rig.touch(1, 1);
@@ -121,6 +107,36 @@ fn a_hit_races_eviction_and_the_reuse_of_its_entry() {
         rig.touch(8, 1);
     };
     race(1, Policy::LeavePinned, [|rig| _ = rig.touch(1, 1), evict], |_| ());
+}
+
+#[test]
+fn a_hit_and_an_eviction_never_miss_each_other() {
+    let hit = |rig: &Rig| {
+        drop(rig.cache.acquire(span(1, 1), Access::default()).inspect(|it| _ = used(it)))
+    };
+    let look = |rig: &Rig| {
+        drop(rig.cache.lookup(span(1, 1), Access::default()).inspect(|it| _ = used(it)))
+    };
+    for hit in [hit, look] {
+        race(2, Policy::LeavePinned, [hit, |rig| rig.cache.trim().unwrap()], |_| ());
+    }
+}
+
+#[test]
+fn a_pin_by_address_is_undone_before_its_last_release_returns() {
+    model(2, || {
+        let limits = Limits { by_address: true, ..Limits::default() };
+        let rig = Arc::new(rig(limits, Policy::LeavePinned, None));
+        let (guard, theirs) =
+            (rig.cache.acquire(span(1, 1), Access::default()).unwrap(), rig.clone());
+        let other = loom::thread::spawn(move || {
+            theirs.invalidate(1);
+            theirs.cache.flush().unwrap();
+        });
+        drop(guard);
+        assert_eq!(rig.live(), 0);
+        other.join().unwrap();
+    });
 }
 
 #[test]
@@ -152,12 +168,10 @@ fn an_invalidation_is_not_lost_to_a_merge() {
     let after = |rig: &Rig| assert!(rig.cache.lookup(span(1, 1), Access::default()).is_none());
     // The merging thread owns only page 2, which it shares with the entry of pages 1 and 2.
     let merge = |rig: &Rig| _ = rig.cache.acquire(span(2, 2), Access::default()).unwrap();
-    for cannot_overlap in [false, true] {
+    for overlap in [false, true] {
         model(2, move || {
-            let nic = Arc::new(Nic { cannot_overlap, ..Nic::default() });
-            // SAFETY: there is no memory to go away.
-            let cache = unsafe { Cache::builder(nic.clone()).explicit() }.build().unwrap();
-            let rig = Arc::new(Rig { cache, nic });
+            let limits = Limits { overlap, ..Limits::default() };
+            let rig = Arc::new(rig(limits, Policy::LeavePinned, None));
             rig.touch(1, 2);
             let theirs = rig.clone();
             let other = loom::thread::spawn(move || theirs.invalidate(1));
@@ -191,18 +205,15 @@ fn the_last_of_two_releases_deregisters() {
 }
 
 #[test]
-fn a_notifier_never_looks_at_the_tree_of_a_cache_that_is_gone() {
+fn a_notifier_never_looks_at_the_index_of_a_cache_that_is_gone() {
     model(2, || {
         let notifier: &Notifier = std::boxed::Box::leak(Default::default());
-        let nic = Arc::new(Nic::default());
-        // SAFETY: there is no memory to go away.
-        let cache = unsafe { Cache::builder(nic.clone()).notified_by(notifier) }.build().unwrap();
-        let rig = Rig { cache, nic };
+        let rig = rig(Limits::default(), Policy::LeavePinned, Some(notifier));
         rig.touch(1, 1);
         let other = loom::thread::spawn(|| notifier.invalidate(without_provenance(PAGE), 1));
-        let Rig { cache, nic } = rig;
+        let Rig { cache, live } = rig;
         drop(cache);
         other.join().unwrap();
-        assert_eq!(nic.live.load(Relaxed), 0);
+        assert_eq!(live.load(Relaxed), 0);
     });
 }

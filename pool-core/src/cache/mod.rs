@@ -12,47 +12,36 @@
 //! | Calls of [`Cache::invalidate`] | [`explicit`](CacheBuilder::explicit) | the caller |
 //!
 //! With none of them it registers on each use.
+//!
+//! A registrar that [pins by address](crate::Registrar::pins_by_address) cannot be told late, so its
+//! registrations last only while a guard is held, unless they are made persistent.
 
-mod allocator;
-mod builder;
-mod engine;
+// Imports point down this list: `api`, `shared`, `plan`, `table`, `read_side`, and then the parts
+// that those are made of, with `entry` at the bottom.
+mod ages;
+mod api;
 mod entry;
-mod guard;
-mod handle;
 mod inbox;
-mod keyed;
-mod ledger;
-mod lifecycle;
 #[cfg(all(test, loom))]
 mod loom_tests;
-mod miss;
 mod monitor;
-mod ordered;
+mod notifier;
+mod options;
 mod plan;
-mod pools;
-mod seats;
+mod read_side;
+mod reentry;
+mod request;
+mod seq_cst;
+mod shared;
 mod span;
 mod stats;
-mod store;
+mod table;
 
 #[cfg(fuzzing)]
 pub use crate::range_index::model::run as fuzz_tree;
-pub use allocator::NotifyingAllocator;
-pub use builder::{CacheBuilder, Policy};
-pub use guard::{Guard, Guards};
-pub use handle::Cache;
-pub use inbox::Notifier;
-pub use monitor::{Monitor, Watched};
+pub use api::{Cache, CacheBuilder, Guard, Guards};
+pub use monitor::{Monitor, Watched, set_process_word_resolver};
+pub use notifier::{Notifier, NotifyingAllocator};
+pub use options::{MAX_REGIONS, Policy};
 pub use span::Span;
 pub use stats::CacheStats;
-
-/// The most registrations that one cache holds.
-pub const MAX_REGIONS: usize = 1 << 24;
-
-/// Stands between a `SeqCst` write and a `SeqCst` read of another word. Real machines order those
-/// already, but loom models that order only for fences.
-#[inline]
-fn store_then_load() {
-    #[cfg(loom)]
-    loom::sync::atomic::fence(core::sync::atomic::Ordering::SeqCst);
-}

@@ -1,4 +1,5 @@
 //! A range to acquire, with the borrow that keeps it mapped.
+#![allow(unsafe_code)]
 
 use core::marker::PhantomData;
 
@@ -15,7 +16,7 @@ pub struct Span<'a> {
 
 // SAFETY: a span never dereferences its pointer.
 unsafe impl Send for Span<'_> {}
-// SAFETY: as above.
+// SAFETY: `&Span` gives only a copy of the span.
 unsafe impl Sync for Span<'_> {}
 
 impl Span<'_> {
@@ -23,8 +24,13 @@ impl Span<'_> {
     ///
     /// # Safety
     ///
-    /// The range is not freed, unmapped or discarded during a call that is given the span. If that
-    /// happens while a guard is held, the guard's keys lead to the old pages.
+    /// No part of the range is freed, unmapped, moved or discarded during a call that is given the
+    /// span, and no such change is still in progress when the call starts. That includes
+    /// `MADV_DONTNEED` and `MADV_FREE` on another thread: the kernel reports those before the pages
+    /// go, so a cache could keep the old pages, and give their key to later callers too.
+    ///
+    /// If the memory goes while a guard is held, that guard's keys lead to the old pages, and a
+    /// registrar that [pins by address](crate::Registrar::pins_by_address) may leave its pin behind.
     #[inline]
     pub const unsafe fn from_raw(ptr: *const u8, len: usize) -> Self {
         Self { ptr: ptr.cast_mut(), len, borrow: PhantomData }

@@ -186,9 +186,13 @@ impl<R: Record> RangeIndex<R> {
 
     /// Adds a record that is in no index. It allocates unless room was reserved.
     pub(crate) fn insert(&self, writer: &mut IndexWriter, record: R) -> Result<(), Error> {
-        self.reserve(writer, 1)?;
+        self.reserve(writer, 1).map(|()| self.insert_reserved(writer, record))
+    }
+
+    /// The same where there is no shortfall. Never allocates.
+    pub(crate) fn insert_reserved(&self, writer: &mut IndexWriter, record: R) {
         let word = Word::of(record);
-        let Some((slots, node)) = self.tables.slots().zip(word.node()) else { return Ok(()) };
+        let Some((slots, node)) = self.tables.slots().zip(word.node()) else { return };
         enter(slots, word);
         let level = node.level() as usize;
         writer.entries += node.granules().count();
@@ -199,7 +203,6 @@ impl<R: Record> RangeIndex<R> {
         writer.ranges += 1;
         self.choose_usual_level(writer);
         self.count(2);
-        Ok(())
     }
 
     /// Takes out a record that is in the index. Never allocates.
@@ -236,8 +239,7 @@ impl<R: Record> RangeIndex<R> {
     }
 
     /// Panics if an invariant is broken, and returns the number of ranges.
-    #[cfg(any(test, fuzzing, loom, feature = "testing"))]
-    #[allow(dead_code)]
+    #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
     pub(crate) fn check(&self, writer: &IndexWriter) -> usize {
         let mut entries = 0;
         if let Some(slots) = self.tables.slots() {

@@ -86,7 +86,7 @@ fn fill(tables: &'static MockTables, count: usize, stride: usize) -> usize {
     let keyed = |segment: &Segment, _| Ok([segment.addr() as u64; 2]);
     let cache = builder(FnRegistrar::new("nic", keyed, |_, _| Ok(())));
     let cache = cache.page_size(1).side_tables(SideTables::new(tables)).build().unwrap();
-    // Each region straddles two of the tree's granules, which is the costlier case.
+    // Each region straddles two of the index's granules, which is the costlier case.
     let region = |index| bytes(index * stride + 200, 256);
     let mut worst = 0;
     for index in 0..count {

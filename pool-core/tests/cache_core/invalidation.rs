@@ -15,7 +15,7 @@ use super::*;
 fn a_held_guard_outlives_invalidation_and_is_deregistered_once_at_its_last_release() {
     let (nic, cache) = rig();
     let old = touch(&cache, 0, 16);
-    // More guards than a thread has seats, so both kinds of hold are met.
+    // More guards than a thread has hazard slots, so both kinds of hold are met.
     let mut held: Vec<_> = (0..8).map(|_| hold(&cache, 0, 4)).collect();
     cache.invalidate(at(8 * PAGE), 4 * PAGE);
     let new = touch(&cache, 8, 4);

@@ -3,10 +3,13 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod budgets;
+mod by_address;
+mod callbacks;
 mod faults;
 mod hits;
 mod invalidation;
 mod lifecycle;
+mod monitor;
 mod pieces;
 mod threads;
 

@@ -172,6 +172,9 @@ impl Shadow<'_> {
 
     fn check(&self) {
         let stats = self.cache.stats();
+        if self.limits.by_address && !self.may_persist && stats.withheld_bytes == 0 {
+            assert!(self.nic.keys().iter().all(|key| self.is_held(key)), "an idle pin by address");
+        }
         assert_eq!((stats.regions, stats.pinned_bytes), (self.nic.live(), self.nic.live_bytes()));
         assert!(stats.pinned_bytes <= self.budget.0 && stats.regions <= self.budget.1);
         assert!(self.held.iter().flatten().all(|guard| self.nic.is_live(guard.keys())));
@@ -191,6 +194,7 @@ pub fn run(script: &[u8], tally: &mut Tally) {
     let pick = |bits: u8, shift: u8, of: [usize; 4]| of[usize::from(bits >> shift & 3)];
     let nic = MockRegistrar::new("nic").with_limits(|limits| {
         limits.overlap = shape & 1 == 0;
+        limits.by_address = shape >> 5 == 7 || shape >> 4 == 0;
         limits.align = pick(shape, 1, [1, 1, 64, PAGE]);
         limits.max_len = pick(shape, 3, [usize::MAX, usize::MAX, 4 * PAGE, 3 * PAGE]);
         limits.max_count = pick(sizes, 0, [usize::MAX, usize::MAX, usize::MAX, 5]);

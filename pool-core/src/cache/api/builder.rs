@@ -1,34 +1,20 @@
 //! The options of a cache, and the promises that some of them need.
+#![allow(unsafe_code)]
 
 use core::fmt;
 
-use super::engine::{Engine, FindAllocation, Home, OwnInbox, Way};
-use super::inbox::Inbox;
-use super::keyed::Keyed;
-use super::ledger::{Front, Ledger};
-use super::plan::{Options, Rules};
-use super::store::Store;
-use super::{Cache, Monitor, Notifier};
+use super::guard::Typed;
+use super::handle::Cache;
+use crate::cache::ages::Clock;
+use crate::cache::entry::{Hazards, Keys};
+use crate::cache::monitor::{ForkGuard, InvalidationMode, Monitor, Watcher};
+use crate::cache::notifier::{Notifier, Subscription};
+use crate::cache::options::{Options, Policy};
+use crate::cache::read_side::ReadSide;
+use crate::cache::shared::{Backends, FindAllocation, SharedCache};
 use crate::range_index::RangeIndex;
-use crate::sync::Mutex;
-use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::tables::TableBox;
 use crate::{Error, Registrar, Segment, SideTables};
-
-/// What becomes of a registration when its last guard is dropped.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-#[non_exhaustive]
-pub enum Policy {
-    /// It stays until it is invalidated or evicted.
-    #[default]
-    LeavePinned,
-    /// It is deregistered. Guards that are held at the same time still share it.
-    DeregisterOnRelease,
-    /// It stays until it is invalidated, or until [`Cache::unpersist`]. It is never evicted.
-    Persistent,
-}
 
 /// Builds a [`Cache`]. Of [`monitor`](Self::monitor), [`notified_by`](Self::notified_by) and
 /// [`explicit`](Self::explicit), the last call counts.
@@ -36,7 +22,7 @@ pub enum Policy {
 pub struct CacheBuilder<R, D = fn(*const u8) -> Result<Option<Segment>, Error>> {
     registrar: R,
     find_allocation: Option<D>,
-    way: Way,
+    mode: InvalidationMode,
     options: Options,
     process_word: Option<&'static core::sync::atomic::AtomicUsize>,
     tables: Option<SideTables>,
@@ -55,7 +41,14 @@ impl<K> Cache<K> {
             allows_remote: false,
         };
         let (find_allocation, process_word, tables) = (None, None, None);
-        CacheBuilder { registrar, find_allocation, way: Way::Never, options, process_word, tables }
+        CacheBuilder {
+            registrar,
+            find_allocation,
+            mode: InvalidationMode::Never,
+            options,
+            process_word,
+            tables,
+        }
     }
 }
 
@@ -63,7 +56,7 @@ impl<R, D> CacheBuilder<R, D> {
     /// Keeps the memory that `monitor` can watch, and registers the rest for each use. If the
     /// monitor does not start, nothing is kept, and [`Cache::monitor_error`] says why.
     pub fn monitor(self, monitor: &'static dyn Monitor) -> Self {
-        Self { way: Way::Monitor(monitor), ..self }
+        Self { mode: InvalidationMode::Monitor(monitor), ..self }
     }
 
     /// Keeps any memory, and relies on calls of [`Cache::invalidate`].
@@ -75,18 +68,24 @@ impl<R, D> CacheBuilder<R, D> {
     /// [`page_size`](Self::page_size) is at most the machine's. Unless a
     /// [`process_word`](Self::process_word) is set, no forked child uses or drops the cache.
     pub unsafe fn explicit(self) -> Self {
-        Self { way: Way::Caller(None), ..self }
+        Self { mode: InvalidationMode::Caller(None), ..self }
     }
 
     /// Like [`explicit`](Self::explicit), and also takes what is told to `notifier`.
     ///
     /// # Safety
     ///
-    /// As `explicit`. With a [`NotifyingAllocator`](super::NotifyingAllocator), that is met for
+    /// As `explicit`. With a [`NotifyingAllocator`](crate::cache::NotifyingAllocator), that is met for
     /// the blocks which it hands out, and is still owed for all other memory: stacks, mappings,
     /// and what C code allocates.
     pub unsafe fn notified_by(self, notifier: &'static Notifier) -> Self {
-        Self { way: Way::Caller(Some(notifier)), ..self }
+        Self { mode: InvalidationMode::Caller(Some(notifier)), ..self }
+    }
+
+    /// For models, whose ranges have no memory behind them to go away.
+    #[cfg(all(test, loom))]
+    pub(crate) fn without_memory(self, notifier: Option<&'static Notifier>) -> Self {
+        Self { mode: InvalidationMode::Caller(notifier), ..self }
     }
 
     /// Allows remote rights. Such a registration covers exactly the range asked for, rounded to the
@@ -112,8 +111,8 @@ impl<R, D> CacheBuilder<R, D> {
     where
         F: Fn(*const u8) -> Result<Option<Segment>, Error> + Send + Sync + 'static,
     {
-        let Self { registrar, way, options, process_word, tables, .. } = self;
-        CacheBuilder { registrar, find_allocation: Some(find), way, options, process_word, tables }
+        let Self { registrar, mode, options, process_word, tables, .. } = self;
+        CacheBuilder { registrar, find_allocation: Some(find), mode, options, process_word, tables }
     }
 
     /// Sets the policy. The default is to leave pinned.
@@ -129,7 +128,7 @@ impl<R, D> CacheBuilder<R, D> {
         self
     }
 
-    /// Sets the budget on registrations, up to [`MAX_REGIONS`](super::MAX_REGIONS). The default is
+    /// Sets the budget on registrations, up to [`MAX_REGIONS`](crate::cache::MAX_REGIONS). The default is
     /// the registrar's [`max_count`](crate::registrar::Limits::max_count).
     pub fn max_regions(mut self, count: usize) -> Self {
         self.options.max_regions = Some(count);
@@ -169,55 +168,35 @@ where
 {
     /// Makes the cache. This allocates about 16 KiB, and starts the monitor if there is one.
     pub fn build(self) -> Result<Cache<R::Key>, Error> {
-        let Self { registrar, find_allocation, way, mut options, mut process_word, tables } = self;
+        let Self { registrar, find_allocation, mode, mut options, mut process_word, tables } = self;
         let tables = SideTables::or_default(tables)?;
-        let notifier = match way {
-            Way::Monitor(monitor) => {
+        let notifier = match mode {
+            InvalidationMode::Monitor(monitor) => {
                 options.page_size = monitor.page_size();
                 process_word = monitor.process_word().or(process_word);
                 Some(monitor.notifier())
             }
-            Way::Caller(notifier) => notifier,
-            Way::Never => None,
+            InvalidationMode::Caller(notifier) => notifier,
+            InvalidationMode::Never => None,
         };
-        // SAFETY: the closure returns its argument.
-        let registrar = unsafe { TableBox::new(tables, registrar)?.erase::<dyn Keyed>(|ptr| ptr) };
+        let keys = Keys::new(registrar, tables)?;
         let find_allocation =
             find_allocation.map(|find| TableBox::new(tables, find)).transpose()?;
-        // SAFETY: as above.
-        let find_allocation = find_allocation.map(|f| unsafe { f.erase::<FindAllocation>(|p| p) });
-        let rules = Rules::new(&options, registrar.limits())?;
-        let (tree, writer) = RangeIndex::new(tables);
-        let ledger = Mutex::new(Ledger::new(rules, writer, Store::new(registrar.record(), tables)));
-        let inbox = notifier.map_or_else(|| Inbox::create(tables), |n| n.subscribe(tables))?;
-        let engine = Engine {
-            home: Home::new(process_word),
-            is_direct: find_allocation.is_none() && matches!(way, Way::Caller(_)),
-            is_running: AtomicBool::new(true),
-            is_monitored: AtomicBool::new(false),
-            way,
-            shortest_piece: AtomicUsize::new(rules.shortest_piece()),
-            // SAFETY: the engine owns the inbox, or a notifier keeps it for good.
-            front: unsafe { Front::new(tree, inbox) },
-            generation: AtomicUsize::new(0),
-            options,
-            registrar,
-            find_allocation,
-            tables,
-            ledger,
-            _inbox: notifier.is_none().then(|| OwnInbox(inbox, tables)),
-        };
-        let engine = TableBox::new(tables, engine).inspect_err(|_| {
-            if notifier.is_some() {
-                // SAFETY: a notifier keeps its inboxes for good.
-                unsafe { inbox.as_ref() }.detach();
-            }
-        })?;
-        // SAFETY: the engine is in its final place, and the cache detaches it before dropping it.
-        unsafe { engine.front.inbox().attach(&engine.front.tree) };
-        engine.start_monitor();
-        // SAFETY: the records were laid out for this registrar's keys.
-        Ok(unsafe { Cache::new(engine) })
+        let find_allocation = find_allocation.map(|find| find.unsize::<FindAllocation>(|it| it));
+        let backends = Backends { watcher: Watcher::new(mode), keys, find_allocation, tables };
+        let ((index, writer), subscription) =
+            (RangeIndex::new(tables), Subscription::new(notifier, tables)?);
+        let read =
+            ReadSide { subscription, index, clock: Clock::default(), hazards: Hazards::new() };
+        let shared =
+            SharedCache::new((read, writer), backends, options, ForkGuard::new(process_word))?;
+        let shared = TableBox::new(tables, shared)?;
+        // SAFETY: the index is in its final place, and the subscription is dropped before it is.
+        unsafe { shared.read().subscription.attach(&shared.read().index) };
+        // SAFETY: its keys are those of `R`.
+        let cache = Cache::new(unsafe { Typed::new(shared) });
+        cache.shared.start_monitor();
+        Ok(cache)
     }
 }
 

@@ -1,10 +1,10 @@
-//! The ledger's two orders of entries, as treaps whose links lie in the entries.
+//! The two orders of entries, as treaps whose links lie in the entries.
 
 use core::marker::PhantomData;
 
-use super::entry::{EntryRef, Link};
+use super::record::{EntryRef, Link};
 
-pub(super) trait Order {
+pub(crate) trait Order {
     /// Unique, and constant while the entry is in the set.
     type Key: Ord + Copy;
 
@@ -13,13 +13,13 @@ pub(super) trait Order {
 }
 
 /// By size class and then by address. Within a class, whatever overlaps a range starts near it.
-pub(super) struct ByAddress;
+pub(crate) struct ByAddress;
 
 impl Order for ByAddress {
     type Key = (u32, usize, usize);
 
     fn key(entry: EntryRef) -> Self::Key {
-        (entry.node.level(), entry.start(), entry.id())
+        (entry.level(), entry.start(), entry.id())
     }
 
     fn links<'a>(entry: EntryRef) -> &'a [Link; 2] {
@@ -28,7 +28,7 @@ impl Order for ByAddress {
 }
 
 /// Oldest first.
-pub(super) struct ByAge;
+pub(crate) struct ByAge;
 
 impl Order for ByAge {
     type Key = (u64, usize);
@@ -43,7 +43,7 @@ impl Order for ByAge {
 }
 
 /// An ordered set that never allocates. Each operation takes expected logarithmic time.
-pub(super) struct Ordered<O> {
+pub(crate) struct Ordered<O> {
     root: Link,
     order: PhantomData<O>,
 }
@@ -56,11 +56,11 @@ fn priority(entry: EntryRef) -> u64 {
 }
 
 impl<O: Order> Ordered<O> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { root: Link::new(None), order: PhantomData }
     }
 
-    pub(super) fn insert(&mut self, entry: EntryRef) {
+    pub(crate) fn insert(&mut self, entry: EntryRef) {
         let key = O::key(entry);
         let mut link = &self.root;
         while let Some(above) = link.get().filter(|&other| priority(other) > priority(entry)) {
@@ -79,7 +79,7 @@ impl<O: Order> Ordered<O> {
     }
 
     /// Does nothing if the entry is not in the set.
-    pub(super) fn remove(&mut self, entry: EntryRef) {
+    pub(crate) fn remove(&mut self, entry: EntryRef) {
         let key = O::key(entry);
         let mut link = &self.root;
         while link.get() != Some(entry) {
@@ -98,7 +98,7 @@ impl<O: Order> Ordered<O> {
     }
 
     /// The first entry whose key is at least `key`.
-    pub(super) fn ceiling(&self, key: O::Key) -> Option<EntryRef> {
+    pub(crate) fn ceiling(&self, key: O::Key) -> Option<EntryRef> {
         let (mut next, mut best) = (self.root.get(), None);
         while let Some(entry) = next {
             let is_below = O::key(entry) < key;
@@ -112,22 +112,22 @@ impl<O: Order> Ordered<O> {
 }
 
 /// A walk over the entries that overlap a range. The set may change between steps.
-pub(super) struct Overlaps {
+pub(crate) struct Overlaps {
     start: usize,
     end: usize,
     from: <ByAddress as Order>::Key,
 }
 
 impl Overlaps {
-    pub(super) fn new(start: usize, end: usize) -> Self {
+    pub(crate) fn new(start: usize, end: usize) -> Self {
         Self { start, end, from: (0, 0, 0) }
     }
 
-    pub(super) fn all() -> Self {
+    pub(crate) fn all() -> Self {
         Self::new(0, usize::MAX)
     }
 
-    pub(super) fn next(&mut self, set: &Ordered<ByAddress>) -> Option<EntryRef> {
+    pub(crate) fn next(&mut self, set: &Ordered<ByAddress>) -> Option<EntryRef> {
         loop {
             let entry = set.ceiling(self.from)?;
             let (level, start, id) = ByAddress::key(entry);

@@ -3,21 +3,18 @@
 use core::fmt;
 use core::mem::ManuallyDrop;
 
-use super::engine::Engine;
-use super::entry::Status;
-use super::guard::Held;
-use super::ordered::Overlaps;
-use super::plan::Ask;
+use super::guard::{Guard, Guards, Typed};
 use super::pools::Pools;
-use super::{CacheStats, Guard, Guards, Span};
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::tables::{TableBox, TableVec};
-use crate::{Access, Error, ErrorKind, Memory, Pool, SegmentRef};
+use crate::cache::request::{Purpose, Request};
+use crate::cache::span::Span;
+use crate::cache::stats::CacheStats;
+use crate::tables::TableVec;
+use crate::{Access, Error, Memory, Pool, SegmentRef};
 
 /// A cache of registrations, whose keys are `K`. Any number of threads may share it.
 ///
-/// Its registrar may call [`invalidate`](Self::invalidate), but must not acquire from it. Dropping
-/// the cache deregisters everything.
+/// Its registrar and its other backends may call it to hit, to invalidate and to drop guards. A call
+/// that would need a backend again is `Busy`. Dropping the cache deregisters everything.
 ///
 /// ```
 /// use pinpool_core::cache::Cache;
@@ -39,17 +36,14 @@ use crate::{Access, Error, ErrorKind, Memory, Pool, SegmentRef};
 /// ```
 pub struct Cache<K> {
     /// Leaked in a forked child, where its lock may be held by a thread that is not there.
-    pub(super) engine: ManuallyDrop<TableBox<Engine>>,
-    pools: ManuallyDrop<Pools<K>>,
+    pub(super) shared: ManuallyDrop<Typed<K>>,
+    pub(super) pools: ManuallyDrop<Pools<K>>,
 }
 
 impl<K> Cache<K> {
-    /// # Safety
-    ///
-    /// The engine's registrar has keys of type `K`.
-    pub(super) unsafe fn new(engine: TableBox<Engine>) -> Self {
-        let pools = ManuallyDrop::new(Pools::new(engine.tables));
-        Self { engine: ManuallyDrop::new(engine), pools }
+    pub(super) fn new(shared: Typed<K>) -> Self {
+        let pools = ManuallyDrop::new(Pools::new(shared.tables()));
+        Self { shared: ManuallyDrop::new(shared), pools }
     }
 
     /// Resolves the memory of `pool` to the pool's own registrations from now on, as hits that
@@ -59,8 +53,8 @@ impl<K> Cache<K> {
     where
         K: Send + Sync + 'static,
     {
-        self.engine.home.require()?;
-        self.pools.add(self.engine.tables, pool.clone())
+        self.shared.refuse_if_forked()?;
+        self.pools.add(self.shared.tables(), pool.clone())
     }
 
     /// One registration that covers `memory` with at least the rights in `access`.
@@ -75,7 +69,8 @@ impl<K> Cache<K> {
     /// - `TooLarge`: it is above the byte budget, or needs [pieces](Self::acquire_pieces).
     /// - `Exhausted`: a budget or the registrar is full, and nothing is idle.
     /// - `Busy`: the registrar cannot overlap, and a registration that is in use is in the way.
-    /// - `PermissionDenied`: remote rights were not [allowed](super::CacheBuilder::remote_access).
+    ///   Or it is a miss from inside one of the cache's own backends.
+    /// - `PermissionDenied`: remote rights were not [allowed](crate::cache::CacheBuilder::remote_access).
     #[inline(always)]
     pub fn acquire<'a>(
         &'a self,
@@ -83,40 +78,31 @@ impl<K> Cache<K> {
         access: Access,
     ) -> Result<Guard<'a, K>, Error> {
         let Span { ptr, len, .. } = memory.into();
-        let engine: &Engine = &self.engine;
-        let held = match engine.quick_hit(ptr.addr(), len, access) {
-            Some(hold) => Held::Entry(hold),
-            // Taken apart, so that the guard of a quick hit can stay in registers.
-            None => self.acquire_front(ptr, len, access, false)?.0.into_held(),
-        };
-        // SAFETY: the hold is a new one on this cache's engine.
-        Ok(unsafe { Guard::new(engine, held, ptr, len) })
+        let slow = || Ok(self.acquire_front(ptr, len, access, Purpose::Whole)?.0);
+        self.shared.quick_hit_or((ptr, len, access), slow)
     }
 
-    /// A guard of the range or, with `takes_piece`, of its front, and whether it was registered.
+    /// A guard of the range or of its front, and whether it was registered.
     #[inline(never)]
     fn acquire_front(
         &self,
         ptr: *mut u8,
         len: usize,
         access: Access,
-        takes_piece: bool,
+        purpose: Purpose,
     ) -> Result<(Guard<'_, K>, bool), Error> {
-        let (engine, addr): (&Engine, _) = (&self.engine, ptr.addr());
-        engine.admit(addr, len)?;
+        let (shared, addr, takes_piece) = (&*self.shared, ptr.addr(), purpose != Purpose::Whole);
+        shared.admit(addr, len)?;
         let pooled = self.pools.lookup(ptr);
         if let Some(len) = pooled.as_ref().and_then(|s| served(s, addr, len, access, takes_piece))
             && let Some(segment) = pooled
         {
             segment.try_keys()?;
-            return Ok((Guard::of_pool(engine, segment, ptr, len), false));
+            return Ok((shared.pool_guard(segment, ptr, len), false));
         }
-        let (allocation, is_pooled) = (engine.prepare(ptr, len)?, pooled.is_some());
-        let (hold, is_new) =
-            engine.hit_or_miss(&Ask { addr, len, access, allocation, takes_piece, is_pooled })?;
-        let len = len.min(hold.entry.end() - addr);
-        // SAFETY: the hold is a new one on this cache's engine.
-        Ok((unsafe { Guard::new(engine, Held::Entry(hold), ptr, len) }, is_new))
+        let request =
+            Request { is_pooled: pooled.is_some(), ..shared.request(ptr, len, access, purpose)? };
+        shared.acquire_guard(ptr, &request)
     }
 
     /// Like [`acquire`](Self::acquire), but the range may come back as several pieces in address
@@ -138,14 +124,25 @@ impl<K> Cache<K> {
         ranges: impl IntoIterator<Item = impl Into<Span<'a>>>,
         access: Access,
     ) -> Result<Guards<'a, K>, Error> {
-        let mut guards = Guards(TableVec::new(self.engine.tables));
-        let mut new = TableVec::new(self.engine.tables);
+        self.acquire_all(ranges, access, Purpose::Piece)
+    }
+
+    fn acquire_all<'a>(
+        &'a self,
+        ranges: impl IntoIterator<Item = impl Into<Span<'a>>>,
+        access: Access,
+        purpose: Purpose,
+    ) -> Result<Guards<'a, K>, Error> {
+        let mut guards = Guards(TableVec::new(self.shared.tables()));
+        let mut new = TableVec::new(self.shared.tables());
         let result = ranges.into_iter().try_for_each(|memory| {
             let Span { mut ptr, mut len, .. } = memory.into();
             loop {
-                guards.0.reserve(1)?;
-                new.reserve(1)?;
-                let (piece, is_new) = self.acquire_front(ptr, len, access, true)?;
+                if new.len() == new.capacity() {
+                    let _call = self.shared.enter()?;
+                    guards.0.reserve(1).and_then(|()| new.reserve(1))?;
+                }
+                let (piece, is_new) = self.acquire_front(ptr, len, access, purpose)?;
                 new.push(is_new)?;
                 (ptr, len) = (ptr.wrapping_add(piece.len()), len - piece.len());
                 guards.0.push(piece)?;
@@ -156,10 +153,8 @@ impl<K> Cache<K> {
         });
         let Err(error) = result else { return Ok(guards) };
         while let Some(guard) = guards.0.pop() {
-            if new.pop() == Some(true)
-                && let Held::Entry(hold) = guard.into_held()
-            {
-                self.engine.take_back(hold);
+            if new.pop() == Some(true) {
+                guard.take_back();
             }
         }
         Err(error)
@@ -172,46 +167,30 @@ impl<K> Cache<K> {
         access: Access,
     ) -> Option<Guard<'a, K>> {
         let Span { ptr, len, .. } = memory.into();
-        let (engine, addr): (&Engine, _) = (&self.engine, ptr.addr());
-        engine.admit(addr, len).ok()?;
+        let shared = &*self.shared;
+        shared.admit(ptr.addr(), len).ok()?;
         if let Some(segment) = self.pools.lookup(ptr) {
-            let len = served(&segment, addr, len, access, false)?;
-            return Some(Guard::of_pool(engine, segment, ptr, len));
+            let len = served(&segment, ptr.addr(), len, access, false)?;
+            return Some(shared.pool_guard(segment, ptr, len));
         }
-        let allocation = engine.prepare(ptr, len).ok()?;
-        let ask = Ask { addr, len, access, allocation, takes_piece: false, is_pooled: false };
-        // SAFETY: the hold is a new one on this cache's engine.
-        Some(unsafe { Guard::new(engine, Held::Entry(engine.find(&ask)?), ptr, len) })
+        shared.lookup_guard(ptr, &shared.request(ptr, len, access, Purpose::Whole).ok()?)
     }
 
     /// Registers `memory` as [`acquire_pieces`](Self::acquire_pieces) does, and keeps it whatever
     /// the policy and the budgets, until it is invalidated or [unpersisted](Self::unpersist).
     /// Memory that the cache cannot keep is `Unsupported`.
+    ///
+    /// If the registrar [pins by address](crate::Registrar::pins_by_address), unpersist the range
+    /// before it is freed or moved. Otherwise the pin is undone late, and may be left behind.
     pub fn persist<'a>(&'a self, memory: impl Into<Span<'a>>, access: Access) -> Result<(), Error> {
-        let pieces = self.acquire_pieces(memory, access)?;
-        let mut ledger = self.engine.lock();
-        let entries = || pieces.iter().filter_map(Guard::hold).map(|hold| hold.entry);
-        let can_keep = entries().all(|entry| entry.status.get() == Status::Live);
-        entries().filter(|_| can_keep).for_each(|entry| ledger.persist(entry));
-        let _ = self.engine.reap(ledger);
-        if !can_keep {
-            return Err(Error::new(ErrorKind::Unsupported, "the cache cannot keep this memory")
-                .with_cure("hold a guard instead"));
-        }
-        Ok(())
+        let pieces = self.acquire_all([memory], access, Purpose::PersistentPiece)?;
+        self.shared.persist(pieces.iter().filter_map(Guard::entry))
     }
 
     /// Gives up the persistent registrations that overlap a range, each once it is idle. It takes
     /// the lock and calls the registrar.
     pub fn unpersist(&self, ptr: *const u8, len: usize) -> Result<(), Error> {
-        self.engine.admit(ptr.addr(), len)?;
-        let mut ledger = self.engine.lock();
-        ledger.each_live(Overlaps::new(ptr.addr(), ptr.addr() + len), |ledger, entry| {
-            if entry.persistent.get() {
-                ledger.withdraw(&self.engine.front, entry);
-            }
-        });
-        self.engine.reap(ledger)
+        self.shared.unpersist(ptr.addr(), len)
     }
 
     /// Says that a range is going away: no registration that overlaps it is hit again. Guards that
@@ -222,53 +201,41 @@ impl<K> Cache<K> {
     /// dropped at once. If 512 others pile up between calls, everything is invalidated.
     #[inline]
     pub fn invalidate(&self, ptr: *const u8, len: usize) {
-        self.engine.front.inbox().post(ptr.addr(), len);
+        self.shared.read().subscription.invalidate(ptr.addr(), len);
     }
 
     /// Deregisters what is invalidated and idle, what belongs to a device allocation that is gone,
     /// and what failed before, and reports the first failure. Keys that lack a member since added
     /// to a run-time list of registrars go too. It takes time linear in the regions.
     pub fn flush(&self) -> Result<(), Error> {
-        self.engine.flush(|_| ())
+        self.shared.flush(false)
     }
 
     /// [`flush`](Self::flush), and evicts everything that is idle and not persistent.
     pub fn trim(&self) -> Result<(), Error> {
-        self.engine.flush(|ledger| while ledger.evict_oldest(&self.engine.front) {})
+        self.shared.flush(true)
     }
 
     /// The counters. It takes the lock and asks the monitor. In a forked child they are all zero.
     pub fn stats(&self) -> CacheStats {
-        let engine: &Engine = &self.engine;
-        if !engine.home.is_here() {
-            return CacheStats::default();
-        }
-        engine.catch_up();
-        let ledger = engine.lock();
-        if !ledger.doomed.is_empty() {
-            engine.front.inbox().ring();
-        }
-        let fixed = size_of::<Engine>() + size_of_val(engine.front.inbox());
-        CacheStats {
-            hits: engine.front.seats.hits(),
-            regions: ledger.pinned.count,
-            pinned_bytes: ledger.pinned.bytes,
-            max_regions: ledger.rules.max_regions,
-            max_bytes: ledger.rules.max_bytes,
-            side_table_bytes: fixed + ledger.store.bytes() + engine.front.tree.bytes(),
-            ..ledger.stats
-        }
+        self.shared.stats()
     }
 
     /// Why the cache keeps no host memory pinned, if that is so: it has no monitor, or the monitor
     /// did not start. It takes the lock.
     pub fn monitor_error(&self) -> Option<Error> {
-        self.engine.home.require().err().or_else(|| self.engine.ledger.lock().monitor_error.clone())
+        self.shared.monitor_error()
     }
 
     /// The generation of the keys, which goes up with each checkpoint.
     pub fn generation(&self) -> u64 {
-        self.engine.generation.load(Relaxed) as u64
+        self.shared.generation()
+    }
+
+    /// The guards that are held, or 0 once it is terminated and in a forked child.
+    #[doc(hidden)]
+    pub fn guards_held(&self) -> usize {
+        self.shared.guards_held()
     }
 }
 
@@ -284,28 +251,10 @@ fn served<K>(
     (found.access().contains(access) && (takes_piece || len <= room)).then(|| len.min(room))
 }
 
-impl<K> Drop for Cache<K> {
-    fn drop(&mut self) {
-        if self.engine.home.is_here() {
-            self.engine.end();
-            // SAFETY: neither is used again, and no notifier is looking at the tree.
-            unsafe {
-                ManuallyDrop::drop(&mut self.engine);
-                ManuallyDrop::drop(&mut self.pools);
-            }
-        }
-    }
-}
-
 impl<K> fmt::Debug for Cache<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cache")
-            .field("registrar", &self.engine.registrar.name())
+            .field("registrar", &self.shared.registrar_name())
             .finish_non_exhaustive()
     }
 }
-
-const _: () = {
-    const fn is_shareable<T: Send + Sync>() {}
-    is_shareable::<Engine>();
-};

@@ -1,14 +1,86 @@
 //! Guards: what keeps a registration in place while a device uses it.
+#![allow(unsafe_code)]
 
 use core::fmt;
+use core::marker::PhantomData;
 use core::mem::ManuallyDrop;
 use core::ops::Deref;
 
-use super::engine::{Engine, Hold};
-use super::keyed::key_of;
-use crate::sync::atomic::Ordering::{Relaxed, Release};
-use crate::tables::TableVec;
-use crate::{Error, Registered, Segment, SegmentRef};
+use crate::cache::entry::EntryRef;
+use crate::cache::read_side::Hold;
+use crate::cache::request::Request;
+use crate::cache::shared::SharedCache;
+use crate::tables::{TableBox, TableVec};
+use crate::{Access, Error, Registered, Segment, SegmentRef};
+
+/// A cache whose keys are `K`, which alone makes guards.
+pub(super) struct Typed<K>(TableBox<SharedCache>, PhantomData<fn(K) -> K>);
+
+impl<K> Typed<K> {
+    /// # Safety
+    ///
+    /// The cache's registrar has keys of type `K`.
+    pub(super) unsafe fn new(shared: TableBox<SharedCache>) -> Self {
+        Self(shared, PhantomData)
+    }
+
+    /// The guard of a quick hit, or else the one of this cache and range that `slow` makes.
+    #[inline(always)]
+    pub(super) fn quick_hit_or<'a>(
+        &'a self,
+        (ptr, len, access): (*mut u8, usize, Access),
+        slow: impl FnOnce() -> Result<Guard<'a, K>, Error>,
+    ) -> Result<Guard<'a, K>, Error> {
+        let shared: &SharedCache = self;
+        let held = match shared.quick_hit(ptr.addr(), len, access) {
+            Some(hold) => Held::Entry(hold),
+            // Taken apart, so that the guard of a quick hit can stay in registers.
+            None => slow()?.into_held(),
+        };
+        Ok(Guard { shared, held, ptr, len })
+    }
+
+    /// A guard of as much of the range as one registration covers, and whether that is new.
+    #[inline]
+    pub(super) fn acquire_guard(
+        &self,
+        ptr: *mut u8,
+        request: &Request,
+    ) -> Result<(Guard<'_, K>, bool), Error> {
+        let (hold, is_new) = self.acquire(request)?;
+        let len = request.len.min(hold.entry().end() - request.addr);
+        Ok((Guard { shared: self, held: Held::Entry(hold), ptr, len }, is_new))
+    }
+
+    #[inline]
+    pub(super) fn lookup_guard(&self, ptr: *mut u8, request: &Request) -> Option<Guard<'_, K>> {
+        Some(Guard {
+            shared: self,
+            held: Held::Entry(self.lookup(request)?),
+            ptr,
+            len: request.len,
+        })
+    }
+
+    pub(super) fn pool_guard<'a>(
+        &'a self,
+        segment: SegmentRef<'a, K>,
+        ptr: *mut u8,
+        len: usize,
+    ) -> Guard<'a, K> {
+        self.read().hazards.add_pool_guard();
+        Guard { shared: self, held: Held::Pool(ManuallyDrop::new(segment)), ptr, len }
+    }
+}
+
+impl<K> Deref for Typed<K> {
+    type Target = SharedCache;
+
+    #[inline(always)]
+    fn deref(&self) -> &SharedCache {
+        &self.0
+    }
+}
 
 /// The keys of a range, all of which one registration covers. It is neither evicted nor
 /// deregistered while the guard lives, so keep the guard until the device has finished.
@@ -40,61 +112,43 @@ use crate::{Error, Registered, Segment, SegmentRef};
 /// ```
 #[must_use = "the registration may be evicted as soon as the guard is dropped"]
 pub struct Guard<'a, K> {
-    engine: &'a Engine,
+    shared: &'a SharedCache,
     held: Held<'a, K>,
     ptr: *mut u8,
     len: usize,
 }
 
-pub(super) enum Held<'a, K> {
+enum Held<'a, K> {
     /// An entry whose key is a `K`.
     Entry(Hold<'a>),
-    /// Counted in a lane's `pool_guards`, and dropped by the guard.
+    /// Counted as a pool guard, and dropped by the guard.
     Pool(ManuallyDrop<SegmentRef<'a, K>>),
 }
 
 // SAFETY: it gives out `&K`, never dereferences its pointer, and any thread may end a hold.
 unsafe impl<K: Send + Sync> Send for Guard<'_, K> {}
-// SAFETY: as above.
+// SAFETY: `&Guard` gives out only `&K` and copies of constant values.
 unsafe impl<K: Send + Sync> Sync for Guard<'_, K> {}
 
 impl<'a, K> Guard<'a, K> {
-    /// # Safety
-    ///
-    /// The hold is `engine`'s, whose keys are `K`, and passes to the guard.
-    #[inline(always)]
-    pub(super) unsafe fn new(
-        engine: &'a Engine,
-        held: Held<'a, K>,
-        ptr: *mut u8,
-        len: usize,
-    ) -> Self {
-        Self { engine, held, ptr, len }
-    }
-
-    pub(super) fn of_pool(
-        engine: &'a Engine,
-        segment: SegmentRef<'a, K>,
-        ptr: *mut u8,
-        len: usize,
-    ) -> Self {
-        let lane = engine.front.seats.lane();
-        lane.hits.fetch_add(1, Relaxed);
-        lane.pool_guards.fetch_add(1, Relaxed);
-        Self { engine, held: Held::Pool(ManuallyDrop::new(segment)), ptr, len }
-    }
-
     /// Gives the hold to the caller.
     #[inline(always)]
-    pub(super) fn into_held(self) -> Held<'a, K> {
-        // SAFETY: the guard is not dropped.
+    fn into_held(self) -> Held<'a, K> {
+        // SAFETY: the guard is not dropped, so the copy is the hold's only owner.
         unsafe { core::ptr::read(&ManuallyDrop::new(self).held) }
     }
 
-    pub(super) fn hold(&self) -> Option<Hold<'a>> {
+    pub(super) fn entry(&self) -> Option<EntryRef> {
         match self.held {
-            Held::Entry(hold) => Some(hold),
+            Held::Entry(hold) => Some(hold.entry()),
             Held::Pool(_) => None,
+        }
+    }
+
+    /// Drops the guard, and undoes the registration unless another guard holds it.
+    pub(super) fn take_back(self) {
+        if let Held::Entry(hold) = self.held {
+            ManuallyDrop::new(self).shared.take_back(hold);
         }
     }
 
@@ -102,8 +156,8 @@ impl<'a, K> Guard<'a, K> {
     #[inline(always)]
     pub fn keys(&self) -> &K {
         match &self.held {
-            // SAFETY: a held entry keeps its key.
-            Held::Entry(hold) => unsafe { key_of(hold.entry).as_ref() },
+            // SAFETY: `Typed` made the hold on an entry whose key is a `K`, and a held one keeps it.
+            Held::Entry(hold) => unsafe { hold.entry().key_ptr(align_of::<K>()).cast().as_ref() },
             Held::Pool(segment) => segment.keys(),
         }
     }
@@ -130,7 +184,7 @@ impl<'a, K> Guard<'a, K> {
     /// The whole registration, which may be larger.
     pub fn segment(&self) -> Segment {
         match &self.held {
-            Held::Entry(hold) => hold.entry.segment(),
+            Held::Entry(hold) => hold.entry().segment(),
             Held::Pool(segment) => segment.segment(),
         }
     }
@@ -138,16 +192,16 @@ impl<'a, K> Guard<'a, K> {
     /// The generation of the keys, which goes up with each checkpoint.
     pub fn generation(&self) -> u64 {
         match &self.held {
-            Held::Entry(_) => self.engine.generation.load(Relaxed) as u64,
+            Held::Entry(_) => self.shared.generation(),
             Held::Pool(segment) => segment.generation(),
         }
     }
 
     /// Drops the guard, and reports a deregistration that failed. That range stays pinned and
-    /// counted until [`Cache::flush`](super::Cache::flush) succeeds.
+    /// counted until [`Cache::flush`](crate::cache::Cache::flush) succeeds.
     pub fn release(self) -> Result<(), Error> {
-        let Some(hold) = self.hold() else { return Ok(()) };
-        ManuallyDrop::new(self).engine.release(hold)
+        let Held::Entry(hold) = self.held else { return Ok(()) };
+        ManuallyDrop::new(self).shared.release(hold)
     }
 }
 
@@ -155,21 +209,19 @@ impl<K> Drop for Guard<'_, K> {
     #[inline(always)]
     fn drop(&mut self) {
         match &mut self.held {
-            Held::Entry(hold) => {
-                if self.engine.let_go(*hold) {
-                    self.engine.tidy_quietly(Some(hold.entry));
-                }
+            Held::Entry(hold) => self.shared.release_quietly(*hold),
+            // SAFETY: the guard is being dropped, so the field is not used again.
+            Held::Pool(segment) => {
+                drop_pool_guard(self.shared, unsafe { ManuallyDrop::take(segment) })
             }
-            // SAFETY: it is not used again.
-            Held::Pool(segment) => leave_pool(self.engine, unsafe { ManuallyDrop::take(segment) }),
         }
     }
 }
 
 #[inline(never)]
-fn leave_pool<K>(engine: &Engine, segment: SegmentRef<'_, K>) {
+fn drop_pool_guard<K>(shared: &SharedCache, segment: SegmentRef<'_, K>) {
     drop(segment);
-    engine.front.seats.lane().pool_guards.fetch_sub(1, Release);
+    shared.read().hazards.remove_pool_guard();
 }
 
 impl<K> Registered<K> for Guard<'_, K> {

@@ -1,7 +1,5 @@
 //! The pools whose memory a cache resolves to their own registrations.
 
-use core::mem::{ManuallyDrop, transmute_copy};
-
 use crate::tables::{TableBox, TableVec};
 use crate::{Error, Memory, Pool, SegmentRef, SideTables};
 
@@ -12,9 +10,7 @@ trait AnyPool<K>: Send + Sync {
 
 impl<K: Send + Sync, M: Memory> AnyPool<K> for Pool<K, M> {
     fn lookup(&self, ptr: *const u8) -> Option<SegmentRef<'_, K>> {
-        const { assert!(size_of::<SegmentRef<K, M>>() == size_of::<usize>()) };
-        // SAFETY: it is one pointer. `M` is only a marker, and it gives no access to the bytes.
-        Pool::lookup(self, ptr).map(|found| unsafe { transmute_copy(&*ManuallyDrop::new(found)) })
+        Pool::lookup(self, ptr).map(SegmentRef::erase_memory)
     }
 }
 
@@ -33,8 +29,7 @@ impl<K> Pools<K> {
     where
         K: Send + Sync + 'static,
     {
-        // SAFETY: the closure returns its argument.
-        self.0.push(unsafe { TableBox::new(tables, pool)?.erase::<dyn AnyPool<K>>(|ptr| ptr) })
+        self.0.push(TableBox::new(tables, pool)?.unsize::<dyn AnyPool<K>>(|it| it))
     }
 
     #[inline]

@@ -1,0 +1,131 @@
+//! A cache's options, and what they and the registrar's limits allow for a range.
+
+use super::request::Request;
+use crate::registrar::Limits;
+use crate::{Error, ErrorKind};
+
+/// The most registrations that one cache holds.
+pub const MAX_REGIONS: usize = 1 << 24;
+
+const SMALLEST_PAGE: usize = 4096;
+const DEFAULT_MERGE_LIMIT: usize = 1 << 20;
+
+/// What becomes of a registration when its last guard is dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+#[non_exhaustive]
+pub enum Policy {
+    /// It stays until it is invalidated or evicted. One that
+    /// [pins by address](crate::Registrar::pins_by_address) is deregistered.
+    #[default]
+    LeavePinned,
+    /// It is deregistered. Guards that are held at the same time still share it.
+    DeregisterOnRelease,
+    /// It stays until it is invalidated, or until [`unpersist`](super::Cache::unpersist). It is never evicted.
+    Persistent,
+}
+
+/// What the builder was told.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub policy: Policy,
+    pub max_bytes: Option<usize>,
+    pub max_regions: Option<usize>,
+    pub merge_limit: Option<usize>,
+    pub page_size: usize,
+    pub allows_remote: bool,
+}
+
+/// The options, completed from the registrar's limits. They change only at a checkpoint.
+#[derive(Clone, Copy)]
+pub(super) struct Rules {
+    pub policy: Policy,
+    pub max_bytes: usize,
+    pub max_regions: usize,
+    pub merge_limit: usize,
+    pub page_size: usize,
+    align: usize,
+    max_len: usize,
+    pub overlap: bool,
+}
+
+impl Rules {
+    pub(super) fn new(options: &Options, limits: Limits) -> Result<Self, Error> {
+        let max_bytes = options.max_bytes.unwrap_or(limits.max_bytes);
+        let max_regions = options.max_regions.unwrap_or(limits.max_count.min(MAX_REGIONS));
+        if max_regions > MAX_REGIONS {
+            return Err(Error::new(ErrorKind::TooLarge, "a cache cannot hold that many regions")
+                .with_count_limit("MAX_REGIONS", MAX_REGIONS));
+        }
+        if options.max_bytes == Some(0) || options.max_regions == Some(0) {
+            return Err(Error::invalid("a budget of zero leaves no room for any registration")
+                .with_cure("to keep nothing pinned, deregister on release"));
+        }
+        if !options.page_size.is_power_of_two() {
+            return Err(Error::invalid("the page size is not a power of two"));
+        }
+        if !limits.align.is_power_of_two() || limits.max_len < limits.align {
+            return Err(Error::invalid(
+                "the registrar's alignment and largest size admit no range",
+            ));
+        }
+        let max_len = limits.max_len.min(isize::MAX as usize) & !(limits.align - 1);
+        let merge_limit = options.merge_limit.unwrap_or(DEFAULT_MERGE_LIMIT.min(max_bytes / 4));
+        Ok(Self {
+            policy: options.policy,
+            max_bytes,
+            max_regions,
+            merge_limit: merge_limit.min(max_len),
+            page_size: options.page_size,
+            align: limits.align,
+            max_len,
+            overlap: limits.overlap,
+        })
+    }
+
+    /// The shortest entry that serves as a piece of a longer range: one that cannot be grown.
+    pub(super) fn shortest_piece(&self) -> usize {
+        if self.overlap { self.max_len } else { 0 }
+    }
+
+    /// Whether a registration for `request` reaches no host page beyond those of its range. No one
+    /// reports in time what happens to a page that the caller has no claim on.
+    pub(super) fn stays_in_pages(&self, request: &Request) -> bool {
+        // The bits that say which page of an aligned unit an address is in.
+        let within = (self.align - 1) & !(self.page_size.max(SMALLEST_PAGE) - 1);
+        request.allocation.is_some()
+            || request.addr & within == 0 && (request.end() - 1) & within == within
+    }
+
+    /// The range to register for `request`, before any merging.
+    pub(super) fn round(&self, request: &Request) -> Result<(usize, usize), Error> {
+        let out_to = |unit: usize| {
+            let end = request.end().checked_next_multiple_of(unit)?;
+            Some((request.addr & !(unit - 1), end)).filter(|&(start, _)| start != 0)
+        };
+        // Whole pages are pinned anyway, so the neighbours get a hit for nothing. But a peer must
+        // not see them, a device may not own them, and they would be in the way of other ranges.
+        let may_pad = self.overlap && !request.access.is_remote() && request.allocation.is_none();
+        let padded = out_to(self.page_size.max(self.align))
+            .filter(|(start, end)| may_pad && end - start <= self.max_len);
+        let Some((start, end)) = padded.or_else(|| out_to(self.align)) else {
+            return Err(Error::invalid("the aligned range leaves the address space"));
+        };
+        if end - start > self.max_len && !request.takes_piece() {
+            return Err(Error::new(ErrorKind::TooLarge, "one registration cannot hold the range")
+                .with_request(request.len)
+                .with_limit("the largest registration", self.max_len)
+                .with_cure("use `acquire_pieces`"));
+        }
+        if end - start > self.max_bytes {
+            return Err(Error::new(ErrorKind::TooLarge, "the range is above the cache's budget")
+                .with_request(end - start)
+                .with_limit("max_bytes", self.max_bytes)
+                .with_cure(
+                    "raise the budget, which by default follows `ulimit -l` and the device",
+                ));
+        }
+        Ok((start, end.min(start.saturating_add(self.max_len))))
+    }
+}

@@ -1,0 +1,91 @@
+//! What a caller asked for, and which entries will do for it.
+
+use core::ptr::NonNull;
+
+use super::entry::{DEVICE, EntryRef, rights};
+use crate::{Access, Error, Segment};
+
+/// Its range is not empty and does not wrap.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub addr: usize,
+    pub len: usize,
+    pub access: Access,
+    /// The device allocation that holds the range.
+    pub allocation: Option<Segment>,
+    pub purpose: Purpose,
+    /// A pool's memory, which may go away unannounced, asked for with rights that the pool lacks.
+    pub is_pooled: bool,
+    /// The monitor may not have reported everything yet, so no entry can be trusted for it, and
+    /// what is registered for it serves that one use.
+    pub is_unsure: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// One registration must cover the range.
+    Whole,
+    /// A registration of the front of the range will do.
+    Piece,
+    /// The same, and it is going to be made persistent.
+    PersistentPiece,
+}
+
+impl Request {
+    pub(super) fn end(&self) -> usize {
+        self.addr + self.len
+    }
+
+    pub(super) fn takes_piece(&self) -> bool {
+        self.purpose != Purpose::Whole
+    }
+
+    pub(super) fn will_persist(&self) -> bool {
+        self.purpose == Purpose::PersistentPiece
+    }
+
+    pub(super) fn flags(&self) -> usize {
+        rights(self.access) | if self.allocation.is_some() { DEVICE } else { 0 }
+    }
+
+    /// Whether `entry`, which is held or locked, is of the same device allocation, or of none.
+    pub(super) fn is_same_memory(&self, entry: EntryRef) -> bool {
+        match &self.allocation {
+            Some(it) => entry.state.has(DEVICE) && entry.allocation_id() == it.allocation_id(),
+            None => !entry.state.has(DEVICE),
+        }
+    }
+
+    /// Whether the range and the rights of `entry` will do.
+    pub(super) fn fits(&self, entry: EntryRef, shortest_piece: usize) -> bool {
+        let is_piece = self.takes_piece() && entry.len() >= shortest_piece;
+        !self.is_unsure
+            && entry.state.has(rights(self.access))
+            && entry.covers(self.addr, if is_piece { 1 } else { self.len })
+    }
+
+    /// Whether `entry`, which is held or locked, will do.
+    pub(super) fn accepts(&self, entry: EntryRef, shortest_piece: usize) -> bool {
+        self.fits(entry, shortest_piece) && self.is_same_memory(entry)
+    }
+
+    /// `start..end` of the same memory.
+    pub(super) fn segment(
+        &self,
+        start: usize,
+        end: usize,
+        page_size: usize,
+    ) -> Result<Segment, Error> {
+        let Some(allocation) = self.allocation else {
+            let ptr = NonNull::new(core::ptr::with_exposed_provenance_mut(start));
+            let ptr = ptr.ok_or_else(|| Error::invalid("the range starts at address 0"))?;
+            return Ok(Segment::new(ptr, end - start).with_page_size(page_size));
+        };
+        let offset = start.checked_sub(allocation.addr());
+        offset.and_then(|offset| allocation.slice(offset, end - start)).ok_or_else(|| {
+            Error::invalid("the aligned range does not lie inside one device allocation")
+                .with_request(end - start)
+                .with_limit("the allocation", allocation.len())
+        })
+    }
+}

@@ -1,0 +1,324 @@
+//! What the threads of a cache share. Only this module takes the lock and calls the backends, and it
+//! never does both at once.
+//!
+//! This file has hits, releases and deregistrations. Every backend call that leaves an entry half
+//! way goes through `call_backend`, so that a panic strands no other thread.
+
+mod miss;
+mod phases;
+mod upkeep;
+
+use super::entry::{BY_ADDRESS, EntryRef, Keys, Overlaps, Status};
+use super::monitor::{ForkGuard, Watcher};
+use super::options::{Options, Rules};
+use super::read_side::{Hold, ReadSide};
+use super::reentry::{Call, Reentry};
+use super::request::Request;
+use super::table::Table;
+use crate::lifecycle::Phase;
+use crate::range_index::IndexWriter;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::atomic::{AtomicBool, AtomicUsize};
+use crate::sync::{Mutex, MutexGuard};
+use crate::tables::TableBox;
+use crate::{Access, Error, ErrorKind, Segment, SideTables};
+
+pub(super) type FindAllocation = dyn Fn(*const u8) -> Result<Option<Segment>, Error> + Send + Sync;
+
+/// The caller's code, which may fail, panic or call back.
+pub(super) struct Backends {
+    pub watcher: Watcher,
+    pub keys: Keys,
+    pub find_allocation: Option<TableBox<FindAllocation>>,
+    pub tables: SideTables,
+}
+
+/// Copies of what changes only at a checkpoint, for readers with no lock.
+struct Published {
+    is_running: AtomicBool,
+    shortest_piece: AtomicUsize,
+    generation: AtomicUsize,
+}
+
+struct Locked {
+    table: Table,
+    rules: Rules,
+    phase: Phase,
+    monitor_error: Option<Error>,
+}
+
+type Lock<'a> = MutexGuard<'a, Locked>;
+
+/// What hits read comes first, and what misses write comes last. The read side is dropped before
+/// the entries are.
+#[repr(C)]
+pub(super) struct SharedCache {
+    fork: ForkGuard,
+    /// Whether a hit has no monitor or driver to ask first.
+    is_direct: bool,
+    published: Published,
+    read: ReadSide,
+    backends: Backends,
+    options: Options,
+    reentry: Reentry,
+    locked: Mutex<Locked>,
+}
+
+struct OnUnwind<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnUnwind<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+impl SharedCache {
+    pub(super) fn new(
+        (read, writer): (ReadSide, IndexWriter),
+        backends: Backends,
+        options: Options,
+        fork: ForkGuard,
+    ) -> Result<Self, Error> {
+        let rules = Rules::new(&options, backends.keys.limits())?;
+        let (table, phase) = (Table::new(writer), Phase::Running);
+        Ok(Self {
+            fork,
+            is_direct: backends.find_allocation.is_none() && backends.watcher.trusts_caller(),
+            published: Published {
+                is_running: AtomicBool::new(true),
+                shortest_piece: AtomicUsize::new(rules.shortest_piece()),
+                generation: AtomicUsize::new(0),
+            },
+            read,
+            backends,
+            options,
+            reentry: Reentry::default(),
+            locked: Mutex::new(Locked { table, rules, phase, monitor_error: None }),
+        })
+    }
+
+    #[inline]
+    pub(super) fn read(&self) -> &ReadSide {
+        &self.read
+    }
+
+    pub(super) fn tables(&self) -> SideTables {
+        self.backends.tables
+    }
+
+    pub(super) fn registrar_name(&self) -> &'static str {
+        self.backends.keys.name()
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.published.generation.load(Relaxed) as u64
+    }
+
+    /// In a forked child the lock may be held by a thread that is not there.
+    #[inline]
+    pub(super) fn is_forked(&self) -> bool {
+        self.fork.is_forked()
+    }
+
+    pub(super) fn refuse_if_forked(&self) -> Result<(), Error> {
+        if !self.is_forked() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::WrongThread, "the cache belongs to the parent of this process")
+            .with_cure("build a new cache after a fork"))
+    }
+
+    /// Starts an operation that may call a backend, unless this thread is inside one already.
+    pub(super) fn enter(&self) -> Result<Call<'_>, Error> {
+        self.reentry.enter()
+    }
+
+    /// The common hit, small enough to inline. `None` says nothing: [`hit`](Self::hit) may succeed.
+    #[inline(always)]
+    pub(super) fn quick_hit(&self, addr: usize, len: usize, access: Access) -> Option<Hold<'_>> {
+        if self.is_forked() {
+            return None;
+        }
+        if !self.is_direct {
+            core::hint::cold_path();
+            // The system call is made from here, so that few frames have to be returned through.
+            if !(self.may_hit_monitored(addr) && self.backends.watcher.catch_up()) {
+                return None;
+            }
+        }
+        if self.read.subscription.inbox().has_news() {
+            return None;
+        }
+        self.read.quick_hit((addr, len, access), |hold| self.back_out(hold))
+    }
+
+    /// Whether there may be a hit, for which only the monitor has to be asked.
+    #[inline(never)]
+    fn may_hit_monitored(&self, addr: usize) -> bool {
+        self.backends.find_allocation.is_none() && self.read.index.find(addr, Some).is_some()
+    }
+
+    /// Any hit that needs no lock.
+    #[inline]
+    fn hit(&self, request: &Request) -> Option<Hold<'_>> {
+        if self.read.subscription.inbox().has_news() {
+            self.tidy_quietly(None);
+        }
+        let shortest_piece = self.published.shortest_piece.load(Relaxed);
+        self.read.hit(request, shortest_piece, |hold| self.back_out(hold))
+    }
+
+    #[cold]
+    fn back_out(&self, hold: Hold<'_>) {
+        self.release_quietly(hold);
+    }
+
+    /// Ends a hold. A failure to deregister stays in the stats, and `flush` reports it.
+    #[inline(always)]
+    pub(super) fn release_quietly(&self, hold: Hold<'_>) {
+        if hold.release() || self.read.subscription.inbox().has_news() {
+            self.tidy_quietly(Some(hold.entry()));
+        }
+    }
+
+    pub(super) fn release(&self, hold: Hold<'_>) -> Result<(), Error> {
+        let is_due = hold.release() || self.read.subscription.inbox().has_news();
+        if is_due { self.tidy(Some(hold.entry())) } else { Ok(()) }
+    }
+
+    /// Ends a hold, and undoes the registration unless someone else holds it.
+    pub(super) fn take_back(&self, hold: Hold<'_>) {
+        let (mut lock, entry) = (self.lock(), hold.entry());
+        hold.release();
+        if entry.status.get() == Status::Live {
+            lock.table.withdraw_idle(&self.read, entry);
+        }
+        let _ = self.tidy_locked(lock, Some(entry));
+    }
+
+    fn release_locked(&self, table: &mut Table, hold: Hold<'_>) {
+        hold.release();
+        table.queue_if_unused(&self.read, hold.entry());
+    }
+
+    #[cold]
+    fn tidy_quietly(&self, released: Option<EntryRef>) {
+        let _ = self.tidy(released);
+    }
+
+    /// Takes in invalidations, and deregisters what they or a release have left unused.
+    fn tidy(&self, released: Option<EntryRef>) -> Result<(), Error> {
+        if self.is_forked() { Ok(()) } else { self.tidy_locked(self.lock(), released) }
+    }
+
+    fn tidy_locked(&self, mut lock: Lock<'_>, released: Option<EntryRef>) -> Result<(), Error> {
+        if let Some(entry) = released {
+            lock.table.queue_if_unused(&self.read, entry);
+        }
+        let Ok(call) = self.enter() else {
+            self.unlock(lock);
+            return Ok(());
+        };
+        let by_address = released.filter(|entry| entry.state.has(BY_ADDRESS));
+        let result = self.run_deregisters(lock);
+        result.and(by_address.map_or(Ok(()), |entry| self.wait_until_unpinned(&call, entry)))
+    }
+
+    /// Waits for another thread that is deregistering `entry`, since the caller may move the memory.
+    fn wait_until_unpinned(&self, call: &Call<'_>, entry: EntryRef) -> Result<(), Error> {
+        self.wait_until(call, |_| entry.status.get() != Status::Deregistering)
+    }
+
+    /// Helps with deregistrations, or waits for those of other threads, until `is_done`.
+    fn wait_until(
+        &self,
+        call: &Call<'_>,
+        mut is_done: impl FnMut(&Locked) -> bool,
+    ) -> Result<(), Error> {
+        let mut wait = call.waiter();
+        loop {
+            let lock = self.lock();
+            let is_done = is_done(&lock);
+            let _ = self.run_deregisters(lock);
+            if is_done {
+                return Ok(());
+            }
+            wait()?;
+        }
+    }
+
+    /// Takes the lock, and takes in every invalidation so far. It is given up by `unlock` or
+    /// `run_deregisters`, so that what this has queued is not forgotten.
+    fn lock(&self) -> Lock<'_> {
+        let mut lock = self.locked.lock();
+        lock.table.read_inbox(&self.read);
+        lock
+    }
+
+    /// Gives the lock up, and leaves what is queued to the next call.
+    fn unlock(&self, lock: Lock<'_>) {
+        if lock.table.has_queued() {
+            self.read.subscription.inbox().request_tidy();
+        }
+    }
+
+    /// The next entry of a walk, with the lock given up again.
+    fn next_entry(&self, walk: &mut Overlaps) -> Option<EntryRef> {
+        self.locked.lock().table.next(walk)
+    }
+
+    /// Runs `call`, for which the lock has been given up. If it panics, `undo` mends the table.
+    fn call_backend<T>(&self, call: impl FnOnce() -> T, mut undo: impl FnMut(&mut Table)) -> T {
+        let on_unwind = OnUnwind(|| {
+            let mut lock = self.lock();
+            undo(&mut lock.table);
+            self.unlock(lock);
+        });
+        let result = call();
+        core::mem::forget(on_unwind);
+        result
+    }
+
+    /// Gives the lock up, deregisters what is queued, and returns the first failure.
+    fn run_deregisters<'a>(&'a self, mut lock: Lock<'a>) -> Result<(), Error> {
+        let mut result = Ok(());
+        while let Some(entry) = lock.table.take_queued() {
+            let outcome;
+            (lock, outcome) = self.deregister(lock, entry, Status::Free);
+            result = result.and(outcome);
+        }
+        #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
+        lock.table.check_now_and_then(&self.read);
+        result
+    }
+
+    /// Deregisters an entry that the table gave to this thread, which then is `Free`, or `Ended` if
+    /// holders may still read its key.
+    fn deregister(
+        &self,
+        lock: Lock<'_>,
+        entry: EntryRef,
+        then: Status,
+    ) -> (Lock<'_>, Result<(), Error>) {
+        drop(lock);
+        let (keys, status) = (&self.backends.keys, core::cell::Cell::new(Status::Failed));
+        let call = || {
+            keys.deregister(entry)
+                .inspect_err(|error| event!(warn, "cache: a range stays registered: {error}"))?;
+            status.set(then);
+            if then == Status::Free {
+                keys.drop_key(entry);
+            }
+            Ok(())
+        };
+        let result = self.call_backend(call, |table| table.finish_deregister(entry, status.get()));
+        let mut lock = self.lock();
+        lock.table.finish_deregister(entry, status.get());
+        (lock, result)
+    }
+}
+
+const _: () = {
+    const fn is_shareable<T: Send + Sync>() {}
+    is_shareable::<SharedCache>();
+};
