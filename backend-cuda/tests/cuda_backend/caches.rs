@@ -2,7 +2,7 @@
 
 use std::{ptr, slice};
 
-use pinpool_core::cache::{Cache, Span};
+use pinpool_core::cache::{Cache, Policy, Span};
 use pinpool_core::testing::MockRegistrar;
 use pinpool_core::{Access, ErrorKind, Registrar};
 use pinpool_cuda::CudaHost;
@@ -13,7 +13,10 @@ use crate::sources::{allocate, free};
 fn cache_of<R: Registrar>(rig: &Rig, registrar: R) -> Cache<R::Key> {
     let gpu = rig.gpu.clone();
     let find = move |ptr| gpu.device_allocation(ptr);
-    unsafe { Cache::builder(registrar).explicit().device_memory(find) }.build().unwrap()
+    // A pin by address is kept only if it is persistent.
+    let policy = if registrar.pins_by_address() { Policy::Persistent } else { Policy::default() };
+    let builder = unsafe { Cache::builder(registrar).explicit().device_memory(find) };
+    builder.policy(policy).build().unwrap()
 }
 
 #[test]

@@ -9,8 +9,7 @@ pub struct CacheStats {
     pub hits: u64,
     /// Ranges that were registered.
     pub misses: u64,
-    /// The misses that served one use only, because the memory could not be watched, or the
-    /// monitor did not catch up in time.
+    /// The misses that served one use only, because the memory could not be watched.
     pub uncached: u64,
     /// The part of `uncached` that the monitor refused because it had used up its budget of mappings.
     #[cfg_attr(feature = "serde", serde(default))]

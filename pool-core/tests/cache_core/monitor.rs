@@ -88,7 +88,7 @@ fn a_wait_that_times_out_drops_nothing_trusts_nothing_and_caches_nothing() {
     monitor.late.store(0, Relaxed);
     assert_eq!(nic.keys(), old);
     assert_eq!([0, 20].map(|page| touch(&cache, page, 1)), old);
-    assert_eq!((cache.stats().uncached, cache.stats().invalidations), (3, 0));
+    assert_eq!((cache.stats().misses, cache.stats().invalidations), (2 + 3, 0));
 }
 
 #[test]

@@ -156,8 +156,8 @@ impl SharedCache {
         let lapses = self.backends.watcher.lapses();
         let watched = self.watch(request)?;
         let mut lock = self.lock();
-        let is_cached =
-            watched == Watched::Yes && !request.is_unsure && lock.rules.stays_in_pages(request);
+        let is_watched = watched == Watched::Yes && lock.rules.stays_in_pages(request);
+        let is_cached = is_watched && !request.is_unsure;
         // Until its entry is in the index, a miss cannot be told that the monitor gave its range up.
         let is_lapsed = || {
             is_cached
@@ -177,7 +177,7 @@ impl SharedCache {
                         Ok(None) => {}
                         Ok(Some(by_address)) => {
                             let mut lock = self.lock();
-                            if !is_cached {
+                            if !is_watched {
                                 lock.table.count_uncached(watched == Watched::OverBudget);
                             }
                             lock.table.publish(&self.read, entry, self.options.policy, by_address);
