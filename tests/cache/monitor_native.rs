@@ -1,7 +1,7 @@
 //! Each way in which a mapping can change, and each kind of memory that cannot be watched.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 
 use pinpool::ErrorKind;
 use pinpool::cache::{self, Cache, Notifier, Span};
@@ -94,12 +94,6 @@ fn an_unmapped_range_is_an_error_without_a_monitor_too() {
     assert_eq!((error.kind(), cache.stats().regions), (ErrorKind::InvalidArgument, 0));
 }
 
-fn memfd() -> File {
-    let file = unsafe { File::from_raw_fd(libc::memfd_create(c"cache".as_ptr(), 0)) };
-    file.set_len(MIB as u64).unwrap();
-    file
-}
-
 fn map_file(at: *mut u8, file: &File, flags: i32) -> *mut u8 {
     assert!(try_map(at, MIB, flags | libc::MAP_FIXED, file.as_raw_fd()));
     at
@@ -108,7 +102,7 @@ fn map_file(at: *mut u8, file: &File, flags: i32) -> *mut u8 {
 #[test]
 fn memory_that_a_file_can_change_is_registered_for_one_use() {
     let Some((nic, cache)) = monitored_mock() else { return };
-    let (file, shared, mixed) = (memfd(), vacant(), map(vacant(), 2 * MIB));
+    let (file, shared, mixed) = (memfd(MIB), vacant(), map(vacant(), 2 * MIB));
     assert!(try_map(shared, MIB, libc::MAP_SHARED | libc::MAP_ANON | libc::MAP_FIXED, -1));
     map_file(mixed.wrapping_add(MIB / 2), &file, libc::MAP_SHARED);
     let of_file = [libc::MAP_SHARED, libc::MAP_PRIVATE].map(|f| map_file(vacant(), &file, f));
@@ -124,11 +118,51 @@ fn shared_mappings_are_kept_after_the_opt_in() {
     let Some((nic, _)) = monitored_mock() else { return };
     let cache = Cache::builder(nic).monitor(unsafe { Userfaultfd::private_and_shared() });
     let cache = cache.build().unwrap();
-    let at = map_file(vacant(), &memfd(), libc::MAP_SHARED);
+    let at = map_file(vacant(), &memfd(MIB), libc::MAP_SHARED);
     let old = touch(&cache, at, MIB);
     assert_eq!(touch(&cache, at, MIB), old);
-    map_file(at, &memfd(), libc::MAP_SHARED);
+    map_file(at, &memfd(MIB), libc::MAP_SHARED);
     assert_ne!(touch(&cache, at, MIB), old);
+}
+
+/// `shmdt` sends no event.
+fn a_system_v_segment_is_never_kept(flags: i32) {
+    let Some((nic, _)) = monitored_mock() else { return };
+    let cache = Cache::builder(nic.clone()).monitor(unsafe { Userfaultfd::private_and_shared() });
+    let (cache, at) = (cache.build().unwrap(), vacant());
+    unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, 2 * MIB, 0o600 | flags);
+        let attached = libc::shmat(id, at.cast(), 0);
+        libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+        assert_eq!(attached, at.cast());
+    }
+    touch(&cache, at, MIB);
+    assert_eq!((nic.live(), cache.stats().uncached), (0, 1));
+    assert_eq!(unsafe { libc::shmdt(at.cast()) }, 0);
+}
+
+#[test]
+fn a_system_v_segment_is_registered_for_one_use_even_after_the_opt_in() {
+    a_system_v_segment_is_never_kept(0);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn guest_cache_a_system_v_segment_of_huge_pages_is_registered_for_one_use() {
+    a_system_v_segment_is_never_kept(libc::SHM_HUGETLB);
+}
+
+#[test]
+fn a_key_still_reaches_its_page_after_a_spell_of_being_read_only() {
+    let Some((ring, registrar)) = Ring::open() else { return };
+    let Some(cache) = monitored(registrar) else { return };
+    let at = map(vacant(), page());
+    assert!(ring.reaches(&cache, at, page()));
+    for protection in [libc::PROT_READ, RW] {
+        assert_eq!(unsafe { libc::mprotect(at.cast(), page(), protection) }, 0);
+    }
+    unsafe { at.write(1) };
+    assert!(ring.reaches(&cache, at, page()));
 }
 
 #[test]

@@ -1,12 +1,16 @@
 //! The monitor and its process: privileges, filters, checkpoints and forks.
 
 use std::io::Read;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use pinpool::ErrorKind;
-use pinpool::cache::{self, Span};
+use pinpool::cache::{self, Cache, Monitor, Span};
 use pinpool::lifecycle::Lifecycle;
+use pinpool::posix::monitor::{Userfaultfd, process_word};
+use pinpool::posix::{Mlock, Mmap};
+use pinpool::shm::Region;
 use pinpool::testing::MockRegistrar;
+use pinpool::{ErrorKind, Pool};
 
 use crate::rig::*;
 
@@ -54,26 +58,10 @@ fn it_works_without_root_and_within_the_memlock_limit() {
     });
 }
 
-/// Makes `userfaultfd` fail in this thread, as a container's filter does.
-fn forbid_userfaultfd() {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_userfaultfd as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: 4, filter: steps.as_mut_ptr() };
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
-    }
-}
-
 #[test]
 fn with_no_working_monitor_nothing_stays_pinned_and_it_says_so() {
     alone(&[], || {
-        forbid_userfaultfd();
+        pinpool_test_support::forbid(libc::SYS_userfaultfd);
         let nic = MockRegistrar::new("nic");
         let cache = cache::monitored(nic.clone()).build().unwrap();
         let error = cache.monitor_error().unwrap();
@@ -187,6 +175,96 @@ fn unmapping_does_not_hang_after_the_monitor_ends_while_a_child_has_its_descript
         assert!(!is_anything_watched());
         unmap(moved, page());
         drop(ours);
+        assert_eq!(wait(child), 0);
+    });
+}
+
+/// What the kernel counts as locked, in KiB.
+fn locked() -> usize {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmLck:")).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn everything_works_after_the_main_thread_has_exited_unsanitized() {
+    let work = |early: Option<Cache<_>>| {
+        while !std::fs::read_to_string("/proc/self/stat").unwrap().contains(") Z ") {
+            std::thread::yield_now();
+        }
+        // The first cache has the main thread's descriptors, and the second opens its own.
+        let late = std::iter::once_with(|| Some(monitored_mock()?.1));
+        for cache in [early].into_iter().chain(late).flatten() {
+            let at = map(vacant(), page());
+            let old = touch(&cache, at, page());
+            assert_eq!(touch(&cache, at, page()), old);
+            assert!(try_map(at, page(), ANON | libc::MAP_FIXED, -1));
+            assert_ne!(touch(&cache, at, page()), old);
+            touch(&cache, at, page());
+            drop(cache);
+            let mappings = std::fs::read_to_string("/proc/thread-self/smaps").unwrap();
+            assert!(!mappings.contains(" uw"));
+        }
+        // Unlocking a long range that has a hole goes by the list of mappings.
+        let cache = unsafe { cache::explicit(Mlock::new()) }.build().unwrap();
+        let at = map(vacant(), 1 << 20);
+        cache.persist(unsafe { Span::from_raw(at, 1 << 20) }, LOCAL).unwrap();
+        assert_eq!(locked(), 1024);
+        cache.invalidate(at, 1 << 20);
+        unmap(at, page());
+        cache.flush().unwrap();
+        assert_eq!(locked(), 0);
+    };
+    alone(&[], || {
+        let child = fork(|| {
+            let early = monitored_mock().map(|(_, cache)| cache);
+            let worker = std::thread::spawn(move || work(early));
+            std::thread::spawn(|| unsafe { libc::_exit(worker.join().is_err().into()) });
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+        });
+        assert_eq!(wait(child), 0);
+    });
+}
+
+#[test]
+fn writing_the_process_word_changes_nothing_here_or_in_a_child_unsanitized() {
+    alone(&[], || {
+        let Some((ring, registrar)) = Ring::open() else { return };
+        let Some(first) = monitored(registrar) else { return };
+        let word = process_word();
+        assert!(std::ptr::eq(word, Userfaultfd::private().process_word().unwrap()));
+        let build = || {
+            let builder = unsafe { Cache::builder(MockRegistrar::new("nic")).explicit() };
+            [builder.process_word(word).build().unwrap(), monitored_mock().unwrap().1]
+        };
+        let (before, region) = (build(), Region::builder(1 << 20).seats(2).build().unwrap());
+        let pool =
+            Pool::builder(Mmap::new()).register(Mlock::new()).limit(1 << 20).build().unwrap();
+        let (real, at) = (word.swap(1000, SeqCst), map(vacant(), page()));
+        let after = build();
+        let caches = || before.iter().chain(&after);
+        for value in [0, 1001, real] {
+            word.store(value, SeqCst);
+            drop(build());
+            assert!(caches().all(|cache| touch(cache, at, 1) == touch(cache, at, 1)));
+            assert!(ring.reaches(&first, map(vacant(), page()), page()));
+            drop((pool.alloc(1).unwrap(), pool.trim().unwrap()));
+            region.area(&format!("{value}"), 8).unwrap();
+        }
+        pool.trim().unwrap();
+        assert_eq!(locked(), 0);
+
+        let child = fork(|| {
+            assert_ne!(word.load(SeqCst), real);
+            let span = unsafe { Span::from_raw(at, 1) };
+            for value in [real, 1000] {
+                word.store(value, SeqCst);
+                let errors = caches().map(|cache| cache.acquire(span, LOCAL).unwrap_err());
+                let others = [first.acquire(span, LOCAL).unwrap_err(), pool.alloc(1).unwrap_err()];
+                assert!(errors.chain(others).all(|error| error.kind() == ErrorKind::WrongThread));
+                assert!(region.area("child", 8).is_err());
+            }
+        });
         assert_eq!(wait(child), 0);
     });
 }

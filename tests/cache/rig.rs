@@ -1,8 +1,8 @@
 //! Mappings at addresses that tests control, processes of their own, and a device that moves data.
 
 use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
@@ -47,6 +47,12 @@ pub fn map(at: *mut u8, len: usize) -> *mut u8 {
 /// Goes around libc, as a program that no hook can see would.
 pub fn unmap(at: *mut u8, len: usize) {
     assert_eq!(unsafe { libc::syscall(libc::SYS_munmap, at, len) }, 0);
+}
+
+pub fn memfd(len: usize) -> File {
+    let file = unsafe { File::from_raw_fd(libc::memfd_create(c"cache".as_ptr(), 0)) };
+    file.set_len(len as u64).unwrap();
+    file
 }
 
 pub fn hold<K>(cache: &Cache<K>, at: *const u8, len: usize) -> Guard<'_, K> {
@@ -145,13 +151,33 @@ impl Ring {
     }
 }
 
+impl Ring {
+    fn transfer(&self, entry: io_uring::squeue::Entry, len: usize) {
+        let mut ring = self.ring.lock().unwrap();
+        unsafe { ring.submission().push(&entry) }.unwrap();
+        ring.submit_and_wait(1).unwrap();
+        assert_eq!(ring.completion().next().unwrap().result(), len as i32);
+    }
+
+    /// Whether the device reads through the cache what the program wrote at `at`. Unlike a write, a
+    /// read through a stale key harms nothing.
+    pub fn reads(&self, cache: &Cache<u16>, at: *mut u8, len: usize) -> bool {
+        let sent = &PATTERN[fastrand::usize(..PATTERN.len() - len)..][..len];
+        unsafe { at.copy_from(sent.as_ptr(), len) };
+        let (guard, mut file) = (hold(cache, at, len), memfd(0));
+        let write =
+            opcode::WriteFixed::new(types::Fd(file.as_raw_fd()), at, len as u32, *guard.keys());
+        self.transfer(write.offset(0).build(), len);
+        let mut seen = vec![0; len];
+        file.read_exact(&mut seen).unwrap();
+        seen == sent
+    }
+}
+
 impl Device<u16> for Ring {
     fn fill(&self, guard: &Guard<'_, u16>, offset: usize) {
         let (file, len) = (types::Fd(self.file.as_raw_fd()), guard.len() as u32);
         let read = opcode::ReadFixed::new(file, guard.as_mut_ptr(), len, *guard.keys());
-        let mut ring = self.ring.lock().unwrap();
-        unsafe { ring.submission().push(&read.offset(offset as u64).build()) }.unwrap();
-        ring.submit_and_wait(1).unwrap();
-        assert_eq!(ring.completion().next().unwrap().result(), len as i32);
+        self.transfer(read.offset(offset as u64).build(), guard.len());
     }
 }

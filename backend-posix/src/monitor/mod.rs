@@ -2,33 +2,41 @@
 //!
 //! A mapping belongs to one userfaultfd at a time, so all the caches of a process share one
 //! descriptor and one thread. Both exist only while a cache uses them.
-#![allow(unsafe_code)]
 
+mod budget;
+mod heap;
 mod reader;
+mod trial;
 mod uffd;
+mod watcher;
 
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pinpool_core::cache::{Monitor, Notifier};
-use pinpool_core::{Error, ErrorKind};
+use pinpool_core::Error;
+use pinpool_core::cache::{self, Monitor, Notifier, Watched};
 
-use crate::os::{self, Process};
-use os::maps::{Backing, Mapping};
-use reader::{Reader, Watch};
-
-const NAME: &str = "userfaultfd";
+use crate::os::maps::{Backing, Mapping};
+use crate::os::process::Words;
+use crate::os::{self, PerProcess};
+use reader::{Reader, Shared};
 
 static NOTIFIER: Notifier = Notifier::new();
 
-/// The monitor for Linux 5.15 and later. It needs no privilege.
+/// The monitor for Linux 5.19 and later. It needs no privilege.
 ///
 /// It sees `munmap`, `mremap`, fixed mappings, `brk`, and the `madvise` calls that discard pages,
 /// however they are made. It watches the whole mapping around a cached range, and each such call on
 /// that mapping then waits for the monitor's thread. Each hit makes one system call, to ask whether
 /// an event is on its way.
+///
+/// Watching can keep mappings from merging. That costs at most an eighth of `vm.max_map_count`, past
+/// which caches register for the one use.
+///
+/// A discard is reported before its pages go, so no thread may discard a range while another is
+/// acquiring it. A borrow rules that out, and a raw span's contract does.
 ///
 /// The kernel does not report `MADV_GUARD_INSTALL`, `shmat` with `SHM_REMAP`, or pages lost to a
 /// hardware error. Call [`invalidate`](pinpool_core::cache::Cache::invalidate) before the first two.
@@ -58,13 +66,14 @@ impl Userfaultfd {
     }
 
     /// Also watches mappings of memfd, tmpfs and hugetlbfs files, and shared anonymous ones. Only
-    /// mappings made with `MAP_SHARED` count, and never those of files on disk.
+    /// mappings made with `MAP_SHARED` count, and never System V segments or files on disk.
     ///
     /// # Safety
     ///
     /// The kernel does not report what happens to the file. So before any process truncates it,
     /// punches a hole in it, or discards its pages through another mapping, the range is
     /// invalidated.
+    #[allow(unsafe_code)]
     pub const unsafe fn private_and_shared() -> &'static Self {
         &Self { takes_shared: true }
     }
@@ -79,57 +88,42 @@ impl Userfaultfd {
 /// A word for [`CacheBuilder::process_word`](pinpool_core::cache::CacheBuilder::process_word). It
 /// lies in a page that the kernel wipes on fork. Where that is not possible, the first call installs
 /// an at-fork handler that changes it.
+///
+/// Writing it changes nothing else: a cache that is given this word reads a private one instead.
+#[allow(unsafe_code)]
 pub fn process_word() -> &'static AtomicUsize {
-    let words = os::process::Words::get();
-    // SAFETY: only caches read it.
-    unsafe { words.private() }
+    static RESOLVE: fn(&'static AtomicUsize) -> &'static AtomicUsize = |word| {
+        let words = Words::get();
+        // SAFETY: a cache only reads the word, and never gives it out.
+        if ptr::eq(word, words.public()) { unsafe { words.private() } } else { word }
+    };
+    // SAFETY: the private word changes in each forked child, and other words come back unchanged.
+    unsafe { cache::set_process_word_resolver(&RESOLVE) };
+    Words::get().public()
 }
 
-/// One process's use of the monitor. A forked child makes its own, since the parent's has no thread
-/// there and its lock may be held.
-struct Users {
-    process: Process,
-    /// The reader, and the number of caches that use it.
-    reader: Mutex<Option<(Reader, usize)>>,
-    /// The reader's, for as long as it has users.
-    watch: AtomicPtr<Watch>,
+/// This process's reader, and the number of caches that use it.
+fn users() -> MutexGuard<'static, Option<(Reader, usize)>> {
+    static USERS: PerProcess<Mutex<Option<(Reader, usize)>>> = PerProcess::new();
+    USERS.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-static USERS: AtomicPtr<Users> = AtomicPtr::new(ptr::null_mut());
+/// Points into the reader for as long as that has users, so that a hit takes no lock.
+static SHARED: AtomicPtr<Shared> = AtomicPtr::new(ptr::null_mut());
 
-impl Users {
-    fn of_this_process() -> &'static Self {
-        loop {
-            let known = USERS.load(Acquire);
-            // SAFETY: what is published is never freed.
-            if let Some(users) = unsafe { known.as_ref() }.filter(|u| u.process.is_current()) {
-                return users;
-            }
-            let (reader, watch) = Default::default();
-            let new = Box::into_raw(Box::new(Self { process: Process::current(), reader, watch }));
-            if USERS.compare_exchange(known, new, AcqRel, Relaxed).is_err() {
-                // SAFETY: no one else has seen it.
-                drop(unsafe { Box::from_raw(new) });
-            }
-        }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Option<(Reader, usize)>> {
-        self.reader.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// # Safety
-    ///
-    /// The caller is a user in this process for as long as it uses the result.
-    #[inline]
-    unsafe fn watch<'a>() -> &'a Watch {
-        // SAFETY: `start` published both, and they stay while there is a user.
-        unsafe { &*(*USERS.load(Acquire)).watch.load(Acquire) }
-    }
+/// # Safety
+///
+/// The caller is a user in this process for as long as it uses the result.
+#[inline]
+#[allow(unsafe_code)]
+unsafe fn shared<'a>() -> &'a Shared {
+    // SAFETY: `start` published it, and only the last user's `stop` drops the reader.
+    unsafe { &*SHARED.load(Acquire) }
 }
 
-// SAFETY: `watch` says yes only for mappings whose every change the kernel reports, and
-// `Watch::catch_up` waits until the reader has passed those on.
+// SAFETY: `watch` says yes only for mappings whose every change the kernel reports, the notifier is
+// told of any that are unwatched, and `Shared::catch_up` waits until the reader has told it.
+#[allow(unsafe_code)]
 unsafe impl Monitor for Userfaultfd {
     fn notifier(&self) -> &Notifier {
         &NOTIFIER
@@ -144,57 +138,41 @@ unsafe impl Monitor for Userfaultfd {
     }
 
     fn start(&self) -> Result<(), Error> {
-        let users = Users::of_this_process();
-        match &mut *users.lock() {
+        match &mut *users() {
             Some((_, count)) => *count += 1,
             none => {
                 let (reader, _) = none.insert((Reader::start(&NOTIFIER)?, 1));
-                users.watch.store(ptr::from_ref(reader.watch()).cast_mut(), Release);
+                SHARED.store(ptr::from_ref(reader.shared()).cast_mut(), Release);
             }
         }
         Ok(())
     }
 
     unsafe fn stop(&self) {
-        let mut reader = Users::of_this_process().lock();
-        match &mut *reader {
+        match &mut *users() {
             Some((_, count @ 2..)) => *count -= 1,
             last => *last = None,
         }
     }
 
     unsafe fn watch(&self, addr: usize, len: usize) -> Result<bool, Error> {
-        // SAFETY: the caller's promise.
-        let watch = unsafe { Users::watch() };
-        let page = os::page_size();
-        let (mut next, end) = (addr & !(page - 1), addr.saturating_add(len));
-        let mut is_watched = true;
-        let listed = watch.mappings.each_from(next, |mapping| {
-            if mapping.start > next {
-                return false;
-            }
-            // Watching a part would split the mapping, which uses up `vm.max_map_count` and makes
-            // `mremap` of the whole fail. But its other parts may have changed since it was listed.
-            let part = next..mapping.end.min(end.checked_next_multiple_of(page).unwrap_or(end));
-            is_watched = is_watched
-                && self.may_keep(&mapping)
-                && (watch.uffd.register(mapping.start..mapping.end) || watch.uffd.register(part));
-            next = mapping.end;
-            next < end
-        });
-        match listed {
-            Ok(()) if next < end => {
-                let error = Error::new(ErrorKind::InvalidArgument, "the range is not all mapped");
-                Err(error.with_backend(NAME).with_request(len))
-            }
-            Ok(()) => Ok(is_watched),
-            Err(_) => Ok(false),
-        }
+        // SAFETY: the caller is between `start` and `stop`.
+        Ok(unsafe { self.try_watch(addr, len, false) }? == Watched::Yes)
+    }
+
+    unsafe fn try_watch(
+        &self,
+        addr: usize,
+        len: usize,
+        is_persistent: bool,
+    ) -> Result<Watched, Error> {
+        // SAFETY: the caller is between `start` and `stop`, and so is a user.
+        unsafe { shared() }.watcher().watch(addr, len, is_persistent, |it| self.may_keep(it))
     }
 
     #[inline]
     unsafe fn catch_up(&self) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { Users::watch() }.catch_up()
+        // SAFETY: the caller is between `start` and `stop`, and so is a user.
+        unsafe { shared() }.catch_up()
     }
 }

@@ -1,8 +1,7 @@
 //! The thread that reads unmap events, and how other threads wait for it.
 //!
 //! Whoever unmaps watched memory is stopped until this thread has read the event, perhaps inside
-//! `free` with the heap locked. So it never allocates, frees, logs or waits for a lock.
-#![allow(unsafe_code)]
+//! `free` with the heap locked. So it never allocates, frees, logs or blocks on a lock.
 
 use std::io::{PipeWriter, Write};
 use std::mem::MaybeUninit;
@@ -17,19 +16,24 @@ use std::time::{Duration, Instant};
 use pinpool_core::Error;
 use pinpool_core::cache::Notifier;
 
-use super::NAME;
-use super::uffd::{Event, Probe, Uffd, unsupported};
+use super::trial;
+use super::uffd::{Change, Event, NAME, Probe, unsupported};
+use super::watcher::Watcher;
 use crate::os;
-use crate::os::maps::Mappings;
 
 /// How long a hit waits for events in flight. Threads that unmap without a pause can keep some in
 /// flight for ever, and then registering afresh is quicker.
-const PATIENCE: Duration = Duration::from_micros(500);
+const MOST_WAIT: Duration = Duration::from_micros(500);
 
-pub(super) struct Watch {
-    pub uffd: Uffd,
-    pub mappings: Mappings,
-    /// Odd from before events are read until they have been passed on.
+/// The most events that one read takes.
+const BATCH: usize = 32;
+/// How many changes may wait to be charged to the budget, while a miss holds the watcher's lock.
+const BACKLOG: usize = 2 * BATCH;
+
+/// What the reader's thread shares with the caches.
+pub(super) struct Shared {
+    watcher: Watcher,
+    /// Odd while there may be changes that the notifier has not been told of.
     rounds: AtomicUsize,
     /// Counts the mappings that moved, and took their watch with them.
     moves: AtomicUsize,
@@ -38,12 +42,16 @@ pub(super) struct Watch {
     probe_works: AtomicBool,
 }
 
-impl Watch {
+impl Shared {
+    pub(super) fn watcher(&self) -> &Watcher {
+        &self.watcher
+    }
+
     /// The kernel reports an unmapping only after the address is free again, so another thread may
     /// have mapped it by then. Hence this asks the kernel first, and the reader second.
     #[inline]
     pub(super) fn catch_up(&self) -> bool {
-        let probe = self.uffd.probe();
+        let probe = self.watcher.uffd().probe();
         probe == Probe::Quiet && self.rounds.load(SeqCst).is_multiple_of(2) || self.wait(probe)
     }
 
@@ -51,15 +59,15 @@ impl Watch {
     fn wait(&self, mut probe: Probe) -> bool {
         let began = Instant::now();
         while probe != Probe::Quiet {
-            if probe == Probe::Broken || began.elapsed() > PATIENCE {
+            if probe == Probe::Broken || began.elapsed() > MOST_WAIT {
                 return false;
             }
             thread::yield_now();
-            probe = self.uffd.probe();
+            probe = self.watcher.uffd().probe();
         }
         let round = self.rounds.load(SeqCst);
         while !round.is_multiple_of(2) && self.rounds.load(Acquire) == round {
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > MOST_WAIT {
                 return false;
             }
             thread::yield_now();
@@ -67,49 +75,50 @@ impl Watch {
         true
     }
 
-    fn run(&self, stop: RawFd, notifier: &Notifier) {
+    /// Runs `work` while hits wait.
+    fn holding_hits(&self, work: impl FnOnce()) {
+        self.rounds.fetch_add(1, SeqCst);
+        work();
+        self.rounds.fetch_add(1, Release);
+    }
+
+    fn run(&self, stop: RawFd) {
+        let (uffd, mut events) = (self.watcher.uffd(), [Event::default(); BATCH]);
+        let mut backlog = Vec::with_capacity(BACKLOG);
         self.is_ready.store(true, Release);
-        let mut events = [Event::default(); 32];
-        loop {
-            let readable = |fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-            let mut polled = [self.uffd.as_raw_fd(), stop].map(readable);
-            // SAFETY: the array has two members.
-            unsafe { libc::poll(polled.as_mut_ptr(), 2, -1) };
-            if polled[0].revents & libc::POLLIN != 0 {
-                if self.rounds.fetch_add(1, SeqCst) == 0 {
-                    self.probe_works.fetch_or(self.uffd.probe() == Probe::InFlight, Release);
-                }
-                for event in self.uffd.read(&mut events) {
-                    self.moves.fetch_add(event.is_move().into(), Relaxed);
-                    if let Some((addr, len)) = event.range() {
-                        notifier.invalidate(ptr::without_provenance(addr), len);
+        while wait_for_event(uffd.as_raw_fd(), stop) {
+            if self.rounds.load(Relaxed) == 0 {
+                self.probe_works.store(uffd.probe() == Probe::InFlight, Release);
+            }
+            self.holding_hits(|| {
+                self.watcher.follow_heap();
+                for change in uffd.read(&mut events).iter().filter_map(Event::change) {
+                    self.moves.fetch_add(matches!(change, Change::Moved(..)).into(), Relaxed);
+                    let range = change.range();
+                    let start = ptr::without_provenance(range.start);
+                    self.watcher.notifier().invalidate(start, range.len());
+                    if !matches!(change, Change::Discarded(_)) {
+                        backlog.push(change);
                     }
                 }
-                self.rounds.fetch_add(1, Release);
-            } else if polled.iter().any(|fd| fd.revents != 0) {
-                return;
+            });
+            // A backlog that cannot be charged in time is dropped, and the next recount finds its cost.
+            let is_full = backlog.len() + BATCH > BACKLOG;
+            let timeout = Duration::from_millis(if is_full { 100 } else { 0 });
+            let charge = || self.watcher.charge(&backlog, timeout, |work| self.holding_hits(work));
+            if !backlog.is_empty() && (charge() || is_full) {
+                backlog.clear();
             }
         }
     }
 
-    /// Unmaps a watched page, to see that this kernel reports it and that the probe notices.
+    /// Checks that this kernel reports an unmapping, and that the probe notices it.
     fn try_out(&self) -> Result<(), Error> {
-        let (len, flags) = (os::page_size(), libc::MAP_PRIVATE | libc::MAP_ANON);
-        // SAFETY: a new mapping.
-        let page = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_WRITE, flags, -1, 0) };
-        if page == libc::MAP_FAILED {
-            return Err(os::last_error(NAME, "cannot map a page"));
-        }
-        let is_watched = self.uffd.register(page.addr()..page.addr() + len);
-        // SAFETY: the mapping is this function's.
-        unsafe { libc::munmap(page, len) };
-        if !is_watched {
-            return Err(unsupported("the kernel cannot watch memory in write-protect mode"));
-        }
-        if !self.probe_works.load(Acquire) || self.uffd.probe() != Probe::Quiet {
+        trial::unmap_a_watched_page(self.watcher.uffd())?;
+        if !self.probe_works.load(Acquire) || self.watcher.uffd().probe() != Probe::Quiet {
             return Err(unsupported("the kernel does not say when an event is in flight"));
         }
-        Ok(())
+        trial::check_pinned_pages_stay()
     }
 
     /// Closing the descriptor is not enough: a forked child may hold it open, and the next
@@ -117,11 +126,8 @@ impl Watch {
     fn unwatch_all(&self) -> std::io::Result<()> {
         loop {
             let moves = self.moves.load(Relaxed);
-            self.mappings.each_from(0, |mapping| {
-                self.uffd.unregister(mapping.start..mapping.end);
-                true
-            })?;
-            while !self.catch_up() && self.uffd.probe() != Probe::Broken {}
+            self.watcher.unwatch_all()?;
+            while !self.catch_up() && self.watcher.uffd().probe() != Probe::Broken {}
             if self.moves.load(Relaxed) == moves {
                 return Ok(());
             }
@@ -131,16 +137,15 @@ impl Watch {
 
 /// Owns the thread and the descriptors, and ends them when dropped.
 pub(super) struct Reader {
-    watch: Arc<Watch>,
+    shared: Arc<Shared>,
     /// What stops the thread, and the thread.
     thread: Option<(PipeWriter, JoinHandle<()>)>,
 }
 
 impl Reader {
     pub(super) fn start(notifier: &'static Notifier) -> Result<Self, Error> {
-        let watch = Arc::new(Watch {
-            uffd: Uffd::open()?,
-            mappings: Mappings::open().map_err(|e| os::error(NAME, "cannot list mappings", &e))?,
+        let shared = Arc::new(Shared {
+            watcher: Watcher::open(notifier)?,
             rounds: AtomicUsize::new(0),
             moves: AtomicUsize::new(0),
             is_ready: AtomicBool::new(false),
@@ -148,40 +153,56 @@ impl Reader {
         });
         let (stopped, stop) =
             std::io::pipe().map_err(|e| os::error(NAME, "cannot make a pipe", &e))?;
-        let theirs = Arc::clone(&watch);
-        let run = move || theirs.run(stopped.as_raw_fd(), notifier);
+        let theirs = Arc::clone(&shared);
+        let run = move || theirs.run(stopped.as_raw_fd());
         let thread =
             without_signals(|| thread::Builder::new().name("pinpool-monitor".into()).spawn(run))
                 .map_err(|e| os::error(NAME, "cannot start its thread", &e))?;
         // A new thread allocates, which it must have finished before anything is watched.
-        while !watch.is_ready.load(Acquire) {
+        while !shared.is_ready.load(Acquire) {
             thread::yield_now();
         }
-        let reader = Self { watch, thread: Some((stop, thread)) };
-        reader.watch.try_out()?;
+        let reader = Self { shared, thread: Some((stop, thread)) };
+        reader.shared.try_out()?;
         Ok(reader)
     }
 
-    pub(super) fn watch(&self) -> &Watch {
-        &self.watch
+    pub(super) fn shared(&self) -> &Shared {
+        &self.shared
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
         let Some((mut stop, thread)) = self.thread.take() else { return };
-        if let Err(error) = self.watch.unwatch_all() {
+        if let Err(error) = self.shared.unwatch_all() {
             event!(warn, "userfaultfd: mappings are still watched, so its thread stays: {error}");
             return std::mem::forget(stop);
         }
-        // Written, since a forked child may hold this end open too.
+        // Closing the pipe would not do, since a forked child may hold this end open too.
         if stop.write_all(&[0]).is_ok() {
             let _ = thread.join();
         }
     }
 }
 
-/// A thread made in `spawn` takes no signal, whose handler might unmap and so wait for itself.
+/// Sleeps until there is an event, or says no once `stop` is readable and no event is left.
+#[allow(unsafe_code)]
+fn wait_for_event(uffd: RawFd, stop: RawFd) -> bool {
+    loop {
+        let mut polled =
+            [uffd, stop].map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+        // SAFETY: the array has two members.
+        unsafe { libc::poll(polled.as_mut_ptr(), 2, -1) };
+        if polled.iter().any(|fd| fd.revents != 0) {
+            return polled[0].revents & libc::POLLIN != 0;
+        }
+    }
+}
+
+/// Blocks all signals in a thread made in `spawn`. A handler that unmapped memory on the reader's
+/// thread would wait for that thread.
+#[allow(unsafe_code)]
 fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is written before it is read.

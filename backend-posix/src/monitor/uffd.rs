@@ -1,14 +1,14 @@
 //! The kernel's userfaultfd interface, as far as the monitor uses it.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use pinpool_core::{Error, ErrorKind};
 
-use super::NAME;
 use crate::os;
+
+pub(super) const NAME: &str = "userfaultfd";
 
 const USER_MODE_ONLY: libc::c_int = 1;
 const VERSION: u64 = 0xaa;
@@ -38,18 +38,33 @@ pub(super) struct Event {
 }
 
 impl Event {
-    /// The address and length whose pages are gone.
-    pub(super) fn range(&self) -> Option<(usize, usize)> {
+    pub(super) fn change(&self) -> Option<Change> {
         let [first, second, third] = self.words.map(|word| word as usize);
+        let from = |start: usize| start..start.saturating_add(third);
         match self.kind {
-            EVENT_REMAP => Some((first, third)),
-            EVENT_REMOVE | EVENT_UNMAP => Some((first, second.wrapping_sub(first))),
+            EVENT_REMAP => Some(Change::Moved(from(first), from(second))),
+            EVENT_REMOVE => Some(Change::Discarded(first..second)),
+            EVENT_UNMAP => Some(Change::Unmapped(first..second)),
             _ => None,
         }
     }
+}
 
-    pub(super) fn is_move(&self) -> bool {
-        self.kind == EVENT_REMAP
+/// What happened to watched memory.
+#[derive(Clone)]
+pub(super) enum Change {
+    /// From the first range to the second.
+    Moved(Range<usize>, Range<usize>),
+    /// The pages are about to go, and the mapping stays.
+    Discarded(Range<usize>),
+    Unmapped(Range<usize>),
+}
+
+impl Change {
+    /// The addresses that lose their pages.
+    pub(super) fn range(&self) -> &Range<usize> {
+        let (Self::Moved(range, _) | Self::Discarded(range) | Self::Unmapped(range)) = self;
+        range
     }
 }
 
@@ -70,7 +85,7 @@ impl Uffd {
         let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, flags) };
         if fd < 0 {
             return Err(os::last_error(NAME, "cannot watch mappings")
-                .with_cure("it needs Linux 5.15, and a system-call filter that allows it"));
+                .with_cure("it needs Linux 5.19, and a system-call filter that allows it"));
         }
         // SAFETY: the descriptor is new.
         let uffd = Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) });
@@ -81,7 +96,7 @@ impl Uffd {
         // Before 5.15 the kernel kept a flag, which the first of two events in flight cleared.
         if api[1] & FEATURE_EXACT_ADDRESS == 0 && os::kernel::version() < Some((5, 15)) {
             let what = "the kernel does not count the events in flight";
-            return Err(unsupported(what).with_cure("use Linux 5.15 or later"));
+            return Err(unsupported(what).with_cure("use Linux 5.19 or later"));
         }
         Ok(uffd)
     }
@@ -111,9 +126,9 @@ impl Uffd {
     #[inline]
     pub(super) fn probe(&self) -> Probe {
         self.ioctl(ZEROPAGE, &mut [0; 4]);
-        match io::Error::last_os_error().raw_os_error() {
-            Some(libc::EINVAL) => Probe::Quiet,
-            Some(libc::EAGAIN) => Probe::InFlight,
+        match os::errno() {
+            libc::EINVAL => Probe::Quiet,
+            libc::EAGAIN => Probe::InFlight,
             _ => Probe::Broken,
         }
     }

@@ -2,8 +2,11 @@
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use io_uring::{IoUring as Ring, opcode, types::Fd};
+use pinpool_core::cache::{Cache, Span};
 use pinpool_core::{Access, Error, ErrorKind, MemoryKind, Registrar, Segment, testing};
 use pinpool_posix::{IoUring, Mmap};
 
@@ -174,4 +177,41 @@ fn native_a_child_leaves_the_parents_table_alone() {
         assert!(reads_through(&mut ring, memory.as_ptr(), pin(&own, &memory).unwrap()));
     });
     assert!(reads_through(&mut ring, memory.as_ptr(), key));
+}
+
+/// Panics once, after its registrar has deregistered.
+struct PanicsAfter(IoUring, AtomicBool);
+
+impl Registrar for PanicsAfter {
+    type Key = u16;
+
+    fn name(&self) -> &'static str {
+        "wrapper"
+    }
+
+    unsafe fn register(&self, segment: &Segment, access: Access) -> Result<u16, Error> {
+        unsafe { self.0.register(segment, access) }
+    }
+
+    unsafe fn deregister(&self, segment: &Segment, key: &u16) -> Result<(), Error> {
+        unsafe { self.0.deregister(segment, key) }?;
+        assert!(self.1.swap(true, Relaxed), "the planned panic");
+        Ok(())
+    }
+}
+
+#[test]
+fn native_a_slot_is_not_freed_twice_after_a_wrapper_panics() {
+    let _turn = alone();
+    let Some(mut ring) = ring() else { return };
+    let registrar = IoUring::builder(&ring).slots(1).build().unwrap();
+    let cache = Cache::builder(PanicsAfter(registrar, AtomicBool::new(false)));
+    let (cache, memory) = (unsafe { cache.explicit() }.build().unwrap(), pages(2));
+    let at = |index: usize| memory.as_ptr().wrapping_add(index * page());
+    let hold = |index| cache.acquire(unsafe { Span::from_raw(at(index), 8) }, Access::default());
+    drop(hold(0).unwrap());
+    assert!(catch_unwind(AssertUnwindSafe(|| cache.trim())).is_err());
+    let held = hold(1).unwrap();
+    assert!(cache.flush().is_err() && cache.stats().withheld_bytes > 0);
+    assert!(reads_through(&mut ring, at(1), *held.keys()));
 }

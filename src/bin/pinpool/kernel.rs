@@ -132,6 +132,6 @@ pub fn userfaultfd() -> Check {
             }
         }
     });
-    let cure = "use Linux 5.15 or later, and allow userfaultfd in the container's seccomp profile";
+    let cure = "use Linux 5.19 (6.10 on arm64) or later, and allow userfaultfd in the container's seccomp profile";
     Check::new("userfaultfd", outcome, cure)
 }
