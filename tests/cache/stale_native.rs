@@ -110,6 +110,10 @@ fn the_control_with_invalidation_off_is_caught_unsanitized() {
 
 /// Returns how many transfers into short-lived heap blocks missed them.
 pub fn churn_heap<K>(cache: &Cache<K>, device: &impl Device<K>) -> usize {
+    churn_heap_with(|at, len| device.reaches(cache, at, len))
+}
+
+fn churn_heap_with(transfer: impl Fn(*mut u8, usize) -> bool + Sync) -> usize {
     let work = || {
         let mut blocks: Vec<Vec<u8>> = Vec::new();
         let missed = (0..rounds() / 10 / THREADS + 200).filter(|_| {
@@ -125,12 +129,10 @@ pub fn churn_heap<K>(cache: &Cache<K>, device: &impl Device<K>) -> usize {
             blocks.push(Vec::with_capacity(fastrand::usize(100..200_000)));
             let mut reaches = |index: usize| {
                 let block: &mut Vec<u8> = &mut blocks[index];
-                device.reaches(cache, block.as_mut_ptr(), block.capacity().min(200_000))
+                transfer(block.as_mut_ptr(), block.capacity().min(200_000))
             };
             !(reaches(0) && reaches(0))
-                | !blocks
-                    .last_mut()
-                    .is_some_and(|b| device.reaches(cache, b.as_mut_ptr(), b.capacity()))
+                | !blocks.last_mut().is_some_and(|b| transfer(b.as_mut_ptr(), b.capacity()))
         });
         missed.count()
     };
@@ -175,6 +177,7 @@ fn the_control_with_glibc_trimming_is_caught_unsanitized() {
     alone(&trimming("1"), || {
         let Some((ring, registrar)) = Ring::open() else { return };
         let cache = unsafe { cache::explicit(registrar) }.build().unwrap();
-        assert_ne!(churn_heap(&cache, &ring), 0);
+        // `realloc` moves pages with `mremap`, so a stale key can lead to a live block's header.
+        assert_ne!(churn_heap_with(|at, len| ring.reads(&cache, at, len)), 0);
     });
 }
