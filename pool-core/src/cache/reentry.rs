@@ -25,6 +25,7 @@ mod nesting {
 
     impl Nesting {
         /// The most waits that the call may make, or `None` if it is refused.
+        #[inline]
         pub(super) fn enter(&self) -> Option<u64> {
             let id = core::ptr::from_ref(self).addr();
             INSIDE.with(|(depth, caches)| {
@@ -36,6 +37,7 @@ mod nesting {
             })
         }
 
+        #[inline]
         pub(super) fn leave(&self) {
             INSIDE.with(|(depth, _)| depth.set(depth.get().saturating_sub(1)));
         }
@@ -54,12 +56,14 @@ mod nesting {
     pub(super) struct Nesting(AtomicUsize);
 
     impl Nesting {
+        #[inline]
         pub(super) fn enter(&self) -> Option<u64> {
             let add = |calls| (calls < MOST_CALLS).then_some(calls + 1);
             let others = self.0.fetch_update(Relaxed, Relaxed, add).ok()?;
             Some(if others == 0 { u64::MAX } else { 1 << 26 })
         }
 
+        #[inline]
         pub(super) fn leave(&self) {
             self.0.fetch_sub(1, Relaxed);
         }
@@ -71,6 +75,7 @@ pub(super) struct Reentry(nesting::Nesting);
 
 impl Reentry {
     /// Starts an operation that may call a backend.
+    #[inline]
     pub(super) fn enter(&self) -> Result<Call<'_>, Error> {
         let max_waits = self.0.enter().ok_or_else(|| {
             Error::new(ErrorKind::Busy, "the cache was called from inside one of its own backends")
@@ -102,6 +107,7 @@ impl Call<'_> {
 }
 
 impl Drop for Call<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.reentry.0.leave();
     }

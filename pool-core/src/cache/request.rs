@@ -32,23 +32,28 @@ pub(super) enum Purpose {
 }
 
 impl Request {
+    #[inline]
     pub(super) fn end(&self) -> usize {
         self.addr + self.len
     }
 
+    #[inline]
     pub(super) fn takes_piece(&self) -> bool {
         self.purpose != Purpose::Whole
     }
 
+    #[inline]
     pub(super) fn will_persist(&self) -> bool {
         self.purpose == Purpose::PersistentPiece
     }
 
+    #[inline]
     pub(super) fn flags(&self) -> usize {
         rights(self.access) | if self.allocation.is_some() { DEVICE } else { 0 }
     }
 
     /// Whether `entry`, which is held or locked, is of the same device allocation, or of none.
+    #[inline]
     pub(super) fn is_same_memory(&self, entry: EntryRef) -> bool {
         match &self.allocation {
             Some(it) => entry.state.has(DEVICE) && entry.allocation_id() == it.allocation_id(),
@@ -57,6 +62,7 @@ impl Request {
     }
 
     /// Whether the range and the rights of `entry` will do.
+    #[inline]
     pub(super) fn fits(&self, entry: EntryRef, shortest_piece: usize) -> bool {
         let is_piece = self.takes_piece() && entry.len() >= shortest_piece;
         !self.is_unsure
@@ -65,6 +71,7 @@ impl Request {
     }
 
     /// Whether `entry`, which is held or locked, will do.
+    #[inline]
     pub(super) fn accepts(&self, entry: EntryRef, shortest_piece: usize) -> bool {
         self.fits(entry, shortest_piece) && self.is_same_memory(entry)
     }

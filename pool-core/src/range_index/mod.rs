@@ -16,6 +16,8 @@ pub(crate) mod model;
 mod node;
 mod table;
 
+use core::hint::select_unpredictable;
+
 pub(crate) use node::Node;
 pub(crate) use table::{Record, Spare};
 use table::{Slots, Tables, Word};
@@ -82,22 +84,25 @@ impl<R: Record> RangeIndex<R> {
     #[inline(never)]
     fn search<T>(&self, addr: usize, mut accept: impl FnMut(R) -> Option<T>) -> Option<T> {
         let (slots, mut open) = (self.tables.slots()?, self.levels.load(Relaxed));
-        for step in 0..slots.all().len() {
+        let mut step = 0;
+        while open != 0 && step < slots.all().len() {
             let look = |level: u32| slots.at(slots.home(level, addr >> level).0 + step).load();
-            let mut holding = 0;
-            for level in bits(open) {
-                let word = look(level);
-                holding |= usize::from(word.node_or(&self.empty).holds(addr)) << level;
-                open ^= usize::from(word.is_last()) << level;
+            let (mut rest, mut holding) = (open, 0);
+            while rest != 0 {
+                let (word, bit) = (look(rest.trailing_zeros()), rest & rest.wrapping_neg());
+                holding |= select_unpredictable(word.node_or(&self.empty).holds(addr), bit, 0);
+                open ^= select_unpredictable(word.is_last(), bit, 0);
+                rest ^= bit;
             }
-            for word in bits(holding).map(look).filter(|&word| holds(word, addr)) {
-                if let Some(found) = word.record().and_then(&mut accept) {
+            for level in bits(holding) {
+                let word = look(level);
+                if holds(word, addr)
+                    && let Some(found) = word.record().and_then(&mut accept)
+                {
                     return Some(found);
                 }
             }
-            if open == 0 {
-                break;
-            }
+            step += 1;
         }
         None
     }

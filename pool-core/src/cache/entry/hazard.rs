@@ -57,6 +57,7 @@ impl HazardSlot {
         self.entry.swap(EMPTY, AcqRel) & COUNTED != 0
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.entry.load(Relaxed) == EMPTY
     }
@@ -95,11 +96,13 @@ impl Hazards {
         self.shard().hits.fetch_add(1, Relaxed);
     }
 
+    #[inline]
     pub(crate) fn add_pool_guard(&self) {
         self.count_hit();
         self.shard().pool_guards.fetch_add(1, Relaxed);
     }
 
+    #[inline]
     pub(crate) fn remove_pool_guard(&self) {
         self.shard().pool_guards.fetch_sub(1, Release);
     }

@@ -74,10 +74,12 @@ unsafe impl Sync for EntryRef {}
 
 // SAFETY: an entry starts with its node, and by the lifetime invariant outlives the index.
 unsafe impl Record for EntryRef {
+    #[inline]
     fn into_node(self) -> NonNull<Node> {
         self.0.cast()
     }
 
+    #[inline]
     unsafe fn from_node(node: NonNull<Node>) -> Self {
         Self(node.cast())
     }
@@ -123,6 +125,7 @@ impl EntryRef {
         self.origin.get().segment(self.start(), self.len()).with_tag(self.id())
     }
 
+    #[inline]
     pub(crate) fn allocation_id(self) -> Option<u64> {
         self.origin.get().allocation_id()
     }

@@ -32,7 +32,7 @@ enum Stage {
 
 impl SharedCache {
     /// Checks a range, and says why it cannot be served.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, addr: usize, len: usize) -> Result<(), Error> {
         self.refuse_if_forked()?;
         if !self.published.is_running.load(Relaxed) {

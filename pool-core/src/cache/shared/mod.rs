@@ -120,6 +120,7 @@ impl SharedCache {
         self.fork.is_forked()
     }
 
+    #[inline]
     pub(super) fn refuse_if_forked(&self) -> Result<(), Error> {
         if !self.is_forked() {
             return Ok(());
@@ -129,6 +130,7 @@ impl SharedCache {
     }
 
     /// Starts an operation that may call a backend, unless this thread is inside one already.
+    #[inline]
     pub(super) fn enter(&self) -> Result<Call<'_>, Error> {
         self.reentry.enter()
     }
@@ -283,9 +285,7 @@ impl SharedCache {
     fn run_deregisters<'a>(&'a self, mut lock: Lock<'a>) -> Result<(), Error> {
         let mut result = Ok(());
         while let Some(entry) = lock.table.take_queued() {
-            let outcome;
-            (lock, outcome) = self.deregister(lock, entry, Status::Free);
-            result = result.and(outcome);
+            lock = self.deregister(lock, entry, Status::Free, &mut result);
         }
         #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
         lock.table.check_now_and_then(&self.read);
@@ -293,28 +293,34 @@ impl SharedCache {
     }
 
     /// Deregisters an entry that the table gave to this thread, which then is `Free`, or `Ended` if
-    /// holders may still read its key.
+    /// holders may still read its key. `result` keeps the first failure.
     fn deregister(
         &self,
         lock: Lock<'_>,
         entry: EntryRef,
         then: Status,
-    ) -> (Lock<'_>, Result<(), Error>) {
+        result: &mut Result<(), Error>,
+    ) -> Lock<'_> {
         drop(lock);
         let (keys, status) = (&self.backends.keys, core::cell::Cell::new(Status::Failed));
-        let call = || {
-            keys.deregister(entry)
-                .inspect_err(|error| event!(warn, "cache: a range stays registered: {error}"))?;
-            status.set(then);
-            if then == Status::Free {
-                keys.drop_key(entry);
+        let call = || match keys.deregister(entry) {
+            Ok(()) => {
+                status.set(then);
+                if then == Status::Free {
+                    keys.drop_key(entry);
+                }
             }
-            Ok(())
+            Err(error) => {
+                event!(warn, "cache: a range stays registered: {error}");
+                if result.is_ok() {
+                    *result = Err(error);
+                }
+            }
         };
-        let result = self.call_backend(call, |table| table.finish_deregister(entry, status.get()));
+        self.call_backend(call, |table| table.finish_deregister(entry, status.get()));
         let mut lock = self.lock();
         lock.table.finish_deregister(entry, status.get());
-        (lock, result)
+        lock
     }
 }
 

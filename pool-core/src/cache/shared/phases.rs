@@ -111,9 +111,7 @@ impl SharedCache {
         while let Some(entry) = lock.table.next(&mut walk) {
             if entry.status.get() == Status::Retired {
                 lock.table.start_deregister(entry);
-                let outcome;
-                (lock, outcome) = self.deregister(lock, entry, Status::Ended);
-                result = result.and(outcome);
+                lock = self.deregister(lock, entry, Status::Ended, &mut result);
             }
         }
         // A registrar may have dropped a guard meanwhile.
