@@ -6,7 +6,7 @@
 macro_rules! event {
     ($level:ident, $($arg:tt)+) => {{
         #[cfg(feature = "log")]
-        if pinpool_core::may_log() {
+        if !pinpool_core::in_global_alloc() {
             log::$level!(target: "pinpool", $($arg)+);
         }
         #[cfg(not(feature = "log"))]

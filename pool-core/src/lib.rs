@@ -13,7 +13,7 @@ extern crate std;
 macro_rules! event {
     ($level:ident, $($arg:tt)+) => {{
         #[cfg(feature = "log")]
-        if crate::may_log() {
+        if !crate::thread::in_global_alloc() {
             log::$level!(target: "pinpool", $($arg)+);
         }
         #[cfg(not(feature = "log"))]
@@ -29,6 +29,7 @@ mod fence;
 mod heap;
 pub mod lifecycle;
 mod memory;
+mod ordered;
 mod pool;
 mod range_index;
 mod refused;
@@ -43,6 +44,8 @@ mod sync;
 mod tables;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod thread;
+mod unwind;
 
 #[allow(unused_imports, reason = "empty unless an adapter's feature is on")]
 pub use adapters::*;
@@ -61,3 +64,5 @@ pub use segment::{DmaBuf, Fallbacks, MemoryKind, Segment};
 pub use source::Source;
 pub use sync::Lock;
 pub use tables::SideTables;
+#[doc(hidden)]
+pub use thread::in_global_alloc;

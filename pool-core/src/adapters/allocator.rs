@@ -1,4 +1,5 @@
 //! A pool as the allocator of `allocator-api2`'s collections.
+#![allow(unsafe_code)]
 
 use core::alloc::Layout;
 use core::ptr::NonNull;
@@ -23,11 +24,11 @@ unsafe fn resize<K, M: Readable>(
 ) -> Result<NonNull<[u8]>, AllocError> {
     if old.size() == 0 || new.size() == 0 {
         let fresh = pool.allocate(new)?;
-        // SAFETY: the caller's promise, and there is nothing to copy.
+        // SAFETY: the caller owns the block, and there is nothing to copy.
         unsafe { pool.deallocate(ptr, old) };
         return Ok(fresh);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the block is this pool's, has the layout `old`, and is the caller's.
     block(unsafe { raw::resize(pool, ptr, old, new) }, new)
 }
 
@@ -55,7 +56,7 @@ unsafe impl<K, M: Readable> Allocator for Pool<K, M> {
         old: Layout,
         new: Layout,
     ) -> Result<NonNull<[u8]>, AllocError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is this pool's, has the layout `old`, and is the caller's.
         unsafe { resize(self, ptr, old, new) }
     }
 
@@ -65,7 +66,7 @@ unsafe impl<K, M: Readable> Allocator for Pool<K, M> {
         old: Layout,
         new: Layout,
     ) -> Result<NonNull<[u8]>, AllocError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is this pool's, has the layout `old`, and is the caller's.
         unsafe { resize(self, ptr, old, new) }
     }
 }

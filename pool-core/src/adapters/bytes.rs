@@ -1,4 +1,5 @@
 //! Buffers as the `bytes` crate's writers, and as the storage of its `Bytes`.
+#![allow(unsafe_code)]
 
 use bytes::buf::UninitSlice;
 use bytes::{BufMut, Bytes};

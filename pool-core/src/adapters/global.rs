@@ -1,7 +1,7 @@
 //! A pool as the program's global allocator.
+#![allow(unsafe_code)]
 
 use core::alloc::{GlobalAlloc, Layout};
-use core::cell::Cell;
 use core::fmt;
 use core::ptr::{NonNull, null_mut};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,17 +10,8 @@ use std::io::Write;
 use std::sync::OnceLock;
 
 use super::raw;
+use crate::thread::{in_global_alloc, set_in_global_alloc};
 use crate::{Error, ErrorKind, Pool, PoolStats, SegmentRef, SideTables};
-
-std::thread_local! {
-    /// It has no destructor, so it can be read while the thread ends.
-    static INSIDE: Cell<bool> = const { Cell::new(false) };
-}
-
-#[inline]
-pub(super) fn is_inside() -> bool {
-    INSIDE.get()
-}
 
 /// Runs `work`, and sends whatever it allocates to the system allocator. A panic aborts, since
 /// nothing may unwind out of a global allocator.
@@ -32,10 +23,10 @@ fn inside<T>(work: impl FnOnce() -> T) -> T {
             std::process::abort()
         }
     }
-    let (was_inside, abort) = (INSIDE.replace(true), Abort);
+    let (was_inside, abort) = (set_in_global_alloc(true), Abort);
     let result = work();
     core::mem::forget(abort);
-    INSIDE.set(was_inside);
+    set_in_global_alloc(was_inside);
     result
 }
 
@@ -103,10 +94,10 @@ impl<K> GlobalPool<K> {
     #[cold]
     fn alloc_aside(&self, layout: Layout) -> *mut u8 {
         // Waiting for the thread that builds could deadlock: a driver's start-up may join a thread.
-        if !is_inside() && !self.is_started.swap(true, Relaxed) {
+        if !in_global_alloc() && !self.is_started.swap(true, Relaxed) {
             inside(|| self.pool.get_or_init(|| self.start()));
         }
-        match self.pool.get().filter(|_| !is_inside()) {
+        match self.pool.get().filter(|_| !in_global_alloc()) {
             Some(Some(pool)) => inside(|| or_null(raw::alloc(pool, layout))),
             Some(None) => null_mut(),
             // SAFETY: `GlobalAlloc`'s callers never ask for zero bytes.
@@ -115,7 +106,7 @@ impl<K> GlobalPool<K> {
     }
 
     fn start(&self) -> Option<Pool<K>> {
-        let pool = (self.build)(SideTables::new(&System));
+        let pool = (self.build)(SideTables::new(&System)).inspect(Pool::mark_global);
         // Drivers often put their own start-up off until the first registration.
         let pool = pool.and_then(|pool| pool.alloc(1).map(|_| pool));
         let report = |error: &Error| {
@@ -135,7 +126,7 @@ fn or_null(ptr: Option<NonNull<u8>>) -> *mut u8 {
 unsafe impl<K> GlobalAlloc for GlobalPool<K> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        match self.pool().filter(|_| !is_inside()) {
+        match self.pool().filter(|_| !in_global_alloc()) {
             Some(pool) => inside(|| or_null(raw::alloc(pool, layout))),
             None => self.alloc_aside(layout),
         }
@@ -145,7 +136,7 @@ unsafe impl<K> GlobalAlloc for GlobalPool<K> {
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
         // `free_raw` takes the lock to say that a pointer is foreign, and a thread that is inside
         // may hold it.
-        let pool = self.pool().filter(|pool| !is_inside() || pool.lookup(ptr).is_some());
+        let pool = self.pool().filter(|pool| !in_global_alloc() || pool.lookup(ptr).is_some());
         let is_foreign = |pool: &Pool<K>| {
             // SAFETY: the caller owns the block.
             let freed = inside(|| unsafe { pool.free_raw(ptr) });
@@ -161,7 +152,7 @@ unsafe impl<K> GlobalAlloc for GlobalPool<K> {
         // SAFETY: the caller owns the block, and promises that `size` makes a valid layout.
         unsafe {
             let new = Layout::from_size_align_unchecked(size, old.align());
-            let may_stay = old.size() > raw::COPY_UP_TO && !is_inside();
+            let may_stay = old.size() > raw::COPY_UP_TO && !in_global_alloc();
             if let Some(pool) = self.pool().filter(|pool| may_stay && pool.lookup(ptr).is_some()) {
                 return inside(|| {
                     or_null(raw::resize(pool, NonNull::new_unchecked(ptr), old, new))

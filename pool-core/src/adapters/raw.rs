@@ -1,4 +1,5 @@
 //! What both allocator traits ask of a pool: blocks that are known by their address alone.
+#![allow(unsafe_code)]
 
 use core::alloc::Layout;
 use core::ptr::NonNull;
@@ -33,7 +34,7 @@ pub(super) unsafe fn resize<K, M: Readable>(
         }
         return Some(moved);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller owns the raw block at `ptr`.
     let mut borrowed = StaysRaw(Some(unsafe { pool.from_raw(ptr.as_ptr()) }.ok()?));
     pool.realloc(borrowed.0.as_mut()?, new.size()).ok()?;
     borrowed.0.take().map(Buffer::into_raw)

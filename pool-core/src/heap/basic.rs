@@ -4,8 +4,8 @@
 //! blocks first wait in a short list of their exact length, still marked as used, which spares
 //! most requests both the merge and the split.
 
+use super::block::{GRANULE, MAX_LEN, PADDED, Placed};
 use super::nodes::{MAX_NODES, NIL, Node, Nodes};
-use super::{GRANULE, PADDED, Placed};
 
 const BINS_PER_ROW: usize = 32;
 const ROWS: usize = 32;
@@ -23,7 +23,7 @@ const LEN_BITS: u32 = 36;
 const FIRST: u32 = MAX_NODES as u32;
 /// A bin for lengths that no block has. It takes the writes that `unlink` would have to skip.
 const SINK: usize = ROWS * BINS_PER_ROW - 1;
-const _: () = assert!(bin_of(super::MAX_LEN) < SINK);
+const _: () = assert!(bin_of(MAX_LEN) < SINK);
 
 #[inline]
 fn free_len(tag: u64) -> usize {

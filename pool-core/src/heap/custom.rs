@@ -1,4 +1,5 @@
 //! Sub-allocators that users plug in.
+#![allow(unsafe_code)]
 
 use super::Placed;
 use super::nodes::{Node, Nodes};

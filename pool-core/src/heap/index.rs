@@ -8,10 +8,17 @@ use super::{GRANULE, Heap, PADDED};
 
 /// What a buffer knew about its block when it became a raw pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Filed {
+pub(crate) struct RawInfo {
     pub(crate) size: usize,
     pub(crate) len: usize,
     pub(crate) align_log: u8,
+}
+
+impl RawInfo {
+    #[inline]
+    pub(crate) fn align(&self) -> usize {
+        1 << self.align_log
+    }
 }
 
 /// Where a link is stored: in a parent's `links`, or at the root if the parent is `NIL`.
@@ -19,18 +26,18 @@ type Link = (u32, usize);
 
 impl Heap {
     /// Enters a live block. Never allocates.
-    pub(crate) fn file(&mut self, handle: u32, filed: Filed) {
+    pub(crate) fn track_raw(&mut self, handle: u32, info: RawInfo) {
         let handle = handle & !PADDED;
-        let slack = (self.nodes.len_of(handle) - filed.size) as u64;
+        let slack = (self.nodes.len_of(handle) - info.size) as u64;
         let node = &mut self.nodes[handle];
-        node.tag = (filed.len as u64) << 16 | u64::from(filed.align_log) << 8 | slack;
+        node.tag = (info.len as u64) << 16 | u64::from(info.align_log) << 8 | slack;
         node.links = [NIL; 2];
         let addr = node.addr;
         *self.link(self.descend(addr).0) = handle;
     }
 
     /// Removes the block that was entered at `addr`.
-    pub(crate) fn unfile(&mut self, addr: usize) -> Option<(u32, Filed)> {
+    pub(crate) fn untrack_raw(&mut self, addr: usize) -> Option<(u32, RawInfo)> {
         let (place, handle) = self.descend(addr);
         if handle == NIL {
             return None;
@@ -49,11 +56,11 @@ impl Heap {
         let slack = usize::from(tag as u8);
         let size = self.nodes.len_of(handle) - slack;
         let handle = if slack < GRANULE { handle } else { handle | PADDED };
-        Some((handle, Filed { size, len: (tag >> 16) as usize, align_log: (tag >> 8) as u8 }))
+        Some((handle, RawInfo { size, len: (tag >> 16) as usize, align_log: (tag >> 8) as u8 }))
     }
 
     /// The address of some block in the index.
-    pub(crate) fn any_filed(&self) -> Option<usize> {
+    pub(crate) fn any_raw(&self) -> Option<usize> {
         (self.root != NIL).then(|| self.nodes[self.root].addr)
     }
 

@@ -1,6 +1,7 @@
 //! Divides segments into blocks of any size. It works on addresses, and never touches memory.
 
 mod basic;
+mod block;
 mod custom;
 mod index;
 #[cfg(any(fuzzing, all(test, not(loom))))]
@@ -8,42 +9,14 @@ pub(crate) mod model;
 mod nodes;
 
 use basic::Basic;
+use block::PADDED;
+pub(crate) use block::{GRANULE, MAX_LEN, MAX_SEGMENTS, Placed, round};
 pub use custom::SubAllocator;
-pub(crate) use index::Filed;
+pub(crate) use index::RawInfo;
 use nodes::Nodes;
 
 use crate::tables::TableBox;
 use crate::{Error, SideTables};
-
-/// Every block's address and length are multiples of this.
-pub(crate) const GRANULE: usize = 16;
-
-/// The largest block, and the largest segment that the heap takes.
-pub(crate) const MAX_LEN: usize = {
-    let (fits, addressable) = ((1_u64 << 40) - (1 << 35), isize::MAX as u64 + 1 - 4096);
-    (if fits < addressable { fits } else { addressable }) as usize
-};
-
-/// Segments are numbered below this.
-pub(crate) const MAX_SEGMENTS: usize = 1 << 24;
-
-#[inline]
-pub(crate) const fn round(size: usize) -> usize {
-    (size + (GRANULE - 1)) & !(GRANULE - 1)
-}
-
-/// In a handle: the block is one granule longer than its size needs, because a hole that small
-/// would cost more in records than it could ever give.
-const PADDED: u32 = nodes::MAX_NODES as u32;
-
-/// A block that the heap gave out.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Placed {
-    pub(crate) addr: usize,
-    pub(crate) handle: u32,
-    /// The number that its segment was added with, or `u32::MAX` from a custom sub-allocator.
-    pub(crate) segment: u32,
-}
 
 /// A sub-allocator with its records. Sizes are between 1 and [`MAX_LEN`].
 pub(crate) struct Heap {

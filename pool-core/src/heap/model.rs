@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::vec::Vec;
 
-use super::{Filed, GRANULE, Heap, PADDED, Placed, round};
+use super::{GRANULE, Heap, PADDED, Placed, RawInfo, round};
 use crate::SideTables;
 
 struct Live {
     placed: Placed,
     size: usize,
-    filed: Option<Filed>,
+    info: Option<RawInfo>,
 }
 
 impl Live {
@@ -38,10 +38,10 @@ impl Model {
     fn pick(&mut self, choice: usize) -> Option<Live> {
         let addr = *self.live.keys().nth(choice % self.live.len().max(1))?;
         let mut block = self.live.remove(&addr)?;
-        assert_eq!(self.heap.unfile(addr + 1), None);
+        assert_eq!(self.heap.untrack_raw(addr + 1), None);
         assert_eq!(
-            self.heap.unfile(addr),
-            block.filed.take().map(|filed| (block.placed.handle, filed))
+            self.heap.untrack_raw(addr),
+            block.info.take().map(|info| (block.placed.handle, info))
         );
         Some(block)
     }
@@ -72,7 +72,7 @@ impl Model {
                 };
                 assert_eq!(placed.addr % align.max(GRANULE), 0);
                 self.assert_room(placed, size);
-                self.live.insert(placed.addr, Live { placed, size, filed: None });
+                self.live.insert(placed.addr, Live { placed, size, info: None });
             }
             9..=12 => {
                 let block = self.pick(choice)?;
@@ -90,10 +90,10 @@ impl Model {
             }
             _ => {
                 let mut block = self.pick(choice)?;
-                let filed =
-                    Filed { size: block.size, len: size.min(block.size), align_log: c % 64 };
-                self.heap.file(block.placed.handle, filed);
-                block.filed = Some(filed);
+                let info =
+                    RawInfo { size: block.size, len: size.min(block.size), align_log: c % 64 };
+                self.heap.track_raw(block.placed.handle, info);
+                block.info = Some(info);
                 self.live.insert(block.placed.addr, block);
             }
         }
@@ -135,7 +135,7 @@ pub fn run(bytes: &[u8]) {
         model.heap.free(block.placed.handle, block.size, block.placed.segment);
     }
     model.segments.iter().flatten().for_each(|segment| model.heap.remove_segment(segment.2));
-    assert_eq!((model.heap.nodes.in_use(), model.heap.any_filed()), (0, None));
+    assert_eq!((model.heap.nodes.in_use(), model.heap.any_raw()), (0, None));
 }
 
 #[test]

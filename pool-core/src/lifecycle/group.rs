@@ -1,4 +1,5 @@
 //! Several parts that take each event together.
+#![allow(unsafe_code)]
 
 use core::fmt;
 
@@ -87,7 +88,7 @@ where
             parts.reverse();
         }
         for next in 0..parts.len() {
-            // SAFETY: the caller's promise.
+            // SAFETY: no device or other thread is using any part of the group.
             let Err(error) = (unsafe { give(parts[next], event, files) }) else { continue };
             let undo = match event {
                 Event::Checkpoint => Event::Continue,
@@ -96,7 +97,7 @@ where
             };
             let mut undone = true;
             for part in parts[..next].iter_mut().rev() {
-                // SAFETY: the caller's promise.
+                // SAFETY: no device or other thread is using any part of the group.
                 undone &= unsafe { give(*part, undo, &mut |_| {}) }.is_ok();
             }
             const CURE: &str = "undoing the event failed too, so give each part its events singly";
@@ -119,7 +120,7 @@ unsafe fn give(
     event: Event,
     files: &mut dyn FnMut(&[u8]),
 ) -> Result<(), Error> {
-    // SAFETY: the caller's promise.
+    // SAFETY: no device or other thread is using the part.
     if has_taken(part, event) { Ok(()) } else { unsafe { part.apply(event, files) } }
 }
 

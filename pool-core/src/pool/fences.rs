@@ -1,30 +1,30 @@
 //! Holds freed blocks back until their fences complete.
 
-use core::cell::{Cell, UnsafeCell};
+use core::cell::Cell;
 
-use super::block::{Block, Span};
-use super::errand::Errand;
-use super::inner::{Inner, State};
-use super::record::{Link, Linked, Links, List, Rec};
-use crate::sync::atomic::Ordering::Relaxed;
+use super::records::{Arena, Block, Link, Linked, Links, List, Rec, RecordHeader, Slab};
+use super::segments::Segments;
+use super::stats::PoolStats;
+use crate::ordered::{Order, Ordered};
 use crate::tables::TableBox;
-use crate::{Error, Fence};
+use crate::{Error, Fence, SideTables};
 
-#[derive(Clone, Copy)]
-enum Waiting {
-    /// On whichever block holds this address, which has not been freed yet.
-    Attached { addr: usize, span: Rec<Span>, is_slab: bool },
-    /// With a block that has been freed.
+/// What a fence holds up.
+pub(super) enum Waiting {
+    /// Whichever block holds the record's address, which has not been freed yet.
+    Attached(Rec<RecordHeader>, Option<Rec<Slab>>),
+    /// A block that has been freed.
     Parked(Block),
 }
 
+#[derive(Default)]
 pub(super) struct FenceRecord {
-    /// These two belong to the thread that has taken the record out of the pool's list to poll it.
+    /// These two belong to the thread that has taken the record to poll it.
     links: Links<FenceRecord>,
-    fence: UnsafeCell<TableBox<dyn Fence>>,
+    pub(super) fence: Cell<Option<TableBox<dyn Fence>>>,
     waiting: Cell<Option<Waiting>>,
-    /// The next fence attached to the same span.
-    next: Link<FenceRecord>,
+    addr: Cell<usize>,
+    by_address: [Link<FenceRecord>; 2],
 }
 
 impl Linked for FenceRecord {
@@ -33,205 +33,168 @@ impl Linked for FenceRecord {
     }
 }
 
-impl Span {
-    fn attached(&self) -> impl Iterator<Item = Rec<FenceRecord>> + use<> {
-        core::iter::successors(self.fences.get(), |record| record.next.get())
+struct ByAddress;
+
+impl Order for ByAddress {
+    type Item = Rec<FenceRecord>;
+    type Key = (usize, usize);
+
+    fn key(record: Self::Item) -> Self::Key {
+        (record.addr.get(), Self::id(record))
     }
 
-    fn detach(&self, record: Rec<FenceRecord>) {
-        match self.attached().find(|other| other.next.get() == Some(record)) {
-            Some(before) => before.next.set(record.next.get()),
-            None => self.fences.set(record.next.get()),
-        }
-        if self.fences.get().is_none() {
-            self.gate.store(self.pool.key(), Relaxed);
-        }
+    fn id(record: Self::Item) -> usize {
+        record.ptr().addr().get()
+    }
+
+    fn links(record: &Self::Item) -> &[Link<FenceRecord>; 2] {
+        &record.by_address
     }
 }
 
-impl State {
-    fn fence_on(block: &Block) -> Option<Rec<FenceRecord>> {
-        block.span.attached().find(|record| match record.waiting.get() {
-            Some(Waiting::Attached { addr, .. }) => {
-                addr.wrapping_sub(block.ptr.addr().get()) < block.size()
-            }
-            _ => false,
-        })
-    }
-
-    pub(super) fn is_fenced(&self, block: &Block) -> bool {
-        Self::fence_on(block).is_some()
-    }
-
-    /// Hands a freed block to a fence that is attached to it, if there is one.
-    #[cold]
-    pub(super) fn park(&mut self, block: Block) -> bool {
-        let Some(record) = Self::fence_on(&block) else { return false };
-        block.span.detach(record);
-        self.remove_user(block.segment());
-        record.waiting.set(Some(Waiting::Parked(block)));
-        true
-    }
-
-    pub(super) fn parked_blocks(&self) -> usize {
-        let is_parked =
-            |record: &Rec<FenceRecord>| matches!(record.waiting.get(), Some(Waiting::Parked(_)));
-        self.fences.iter().filter(is_parked).count()
-    }
-
-    fn lift(&mut self, record: Rec<FenceRecord>) {
-        self.fence_count -= 1;
-        match record.waiting.take() {
-            // If the block has another fence, this parks it again.
-            Some(Waiting::Parked(block)) => {
-                super::poison::mark(
-                    self.pool.config.is_host,
-                    block.ptr.as_ptr(),
-                    block.size(),
-                    false,
-                );
-                self.put(block, None);
-            }
-            Some(Waiting::Attached { span, is_slab, .. }) => {
-                span.detach(record);
-                let segment = span.segment.get();
-                if is_slab {
-                    // SAFETY: the span starts a slab.
-                    self.settle(unsafe { span.cast() });
-                }
-                segment.into_iter().for_each(|segment| self.remove_user(segment));
-            }
-            None => {}
-        }
-    }
+/// Invariants: each of the `count` fences is in `pending`, or with a thread that is polling. One
+/// that is attached is in `attached`, and counts in its record's header and as a user of its
+/// segment. The other `parked` ones own a block each.
+#[repr(C)]
+pub(super) struct Fences {
+    count: usize,
+    /// With this many fences, the next allocation that takes the lock polls them.
+    poll_at: usize,
+    parked: usize,
+    pending: List<FenceRecord>,
+    attached: Ordered<ByAddress>,
+    /// The threads that have taken fences to poll, and how often that has fallen to none.
+    pollers: usize,
+    lulls: usize,
+    records: Arena<FenceRecord>,
 }
 
 /// How many fences are worth a poll, where the last left `pending`. Doubling keeps the cost for each
 /// fence constant. Waiting until the pool is full would scatter the live blocks over all of it, so
 /// that large ones found no room.
-pub(super) fn poll_at(pending: usize) -> usize {
+fn poll_at(pending: usize) -> usize {
     2 * pending + 64
 }
 
-/// Fences that one thread is polling. They go back to the pool even if one of them panics.
-struct Polled<'a> {
-    pool: &'a Inner,
-    pending: List<FenceRecord>,
-    complete: List<FenceRecord>,
-}
-
-impl<'a> Polled<'a> {
-    fn take(pool: &'a Inner) -> Self {
-        let mut state = pool.state.lock();
-        state.pollers += 1;
-        Self { pool, pending: state.fences.take(), complete: List::default() }
-    }
-}
-
-impl Drop for Polled<'_> {
-    fn drop(&mut self) {
-        let mut state = self.pool.state.lock();
-        while let Some(record) = self.pending.pop() {
-            state.fences.push(record);
-        }
-        self.complete.iter().for_each(|record| state.lift(record));
-        state.poll_at = poll_at(state.fence_count);
-        state.pollers -= 1;
-        state.poll_lulls = state.poll_lulls.wrapping_add(usize::from(state.pollers == 0));
-        drop(state);
-        // SAFETY: they were lifted, so only this list holds them.
-        self.complete.iter().for_each(|record| unsafe { record.free(self.pool.tables) });
-    }
-}
-
-/// On success the block is no longer the caller's, and the pool may be gone.
-pub(super) fn retire(block: Block, fence: impl Fence) -> Result<(), Error> {
-    let pool = block.span.pool;
-    pool.add_fence(fence, |state, _| {
-        // Once it is parked the block may be freed at any time, so this keeps the pool instead.
-        state.errands += 1;
-        Ok(Waiting::Parked(block))
-    })?;
-    let mut state = pool.state.lock();
-    state.errands -= 1;
-    super::free::finish(state);
-    Ok(())
-}
-
-impl Inner {
-    /// Records `fence`, with what `waiting` says under the lock.
-    fn add_fence(
-        &self,
-        fence: impl Fence,
-        waiting: impl FnOnce(&mut State, Rec<FenceRecord>) -> Result<Waiting, Error>,
-    ) -> Result<(), Error> {
-        // SAFETY: the closure only coerces.
-        let fence = unsafe { TableBox::new(self.tables, fence)?.erase::<dyn Fence>(|ptr| ptr) };
-        let (links, fence) = (Links::default(), UnsafeCell::new(fence));
-        let record = FenceRecord { links, fence, waiting: Cell::new(None), next: Cell::new(None) };
-        let record = Rec::new(self.tables, record)?;
-        let mut state = self.state.lock();
-        let added = state.phase.require_running().and_then(|()| waiting(&mut state, record)).map(
-            |waiting| {
-                record.waiting.set(Some(waiting));
-                state.fences.push(record);
-                state.fence_count += 1;
-            },
-        );
-        drop(state);
-        // SAFETY: nothing holds a record that was not added.
-        added.inspect_err(|_| unsafe { record.free(self.tables) })
+impl Fences {
+    pub(super) fn new(tables: SideTables) -> Self {
+        let (count, parked, pending, pollers, lulls) = Default::default();
+        let (attached, records) = (Ordered::new(), Arena::new(tables));
+        Self { count, poll_at: poll_at(0), parked, pending, attached, pollers, lulls, records }
     }
 
-    pub(super) fn attach_fence(&self, addr: usize, fence: impl Fence) -> Result<(), Error> {
-        self.add_fence(fence, |state, record| {
-            let segment = state.segment_at(addr).ok_or_else(super::raw::unknown_pointer)?;
-            let slab = self.slabs.find(addr, Some);
-            // SAFETY: both kinds of record start with a span, and live as long as the pool's.
-            let span = unsafe { slab.map_or(segment.cast::<Span>(), |slab| slab.cast()) };
-            record.next.set(span.fences.replace(Some(record)));
-            // The caller orders this before the block's free, so that sees the gate closed.
-            span.gate.store(0, Relaxed);
-            state.add_user(segment);
-            Ok(Waiting::Attached { addr, span, is_slab: slab.is_some() })
-        })
+    pub(super) fn len(&self) -> usize {
+        self.count
     }
 
-    /// Lifts the fences that `is_over` says are over, and returns how many. It runs with no lock.
-    pub(super) fn lift_fences(&self, mut is_over: impl FnMut(&mut dyn Fence) -> bool) -> usize {
-        if self.state.lock().fences.first().is_none() {
-            return 0;
-        }
-        let _errand = Errand::new(self);
-        let polled = Polled::take(self);
-        for record in polled.pending.iter() {
-            // SAFETY: the record is in this thread's list, so no other calls the fence.
-            if is_over(unsafe { &mut **record.fence.get() }) {
-                polled.pending.remove(record);
-                polled.complete.push(record);
+    pub(super) fn parked(&self) -> usize {
+        self.parked
+    }
+
+    #[inline]
+    pub(super) fn is_poll_due(&self) -> bool {
+        self.count >= self.poll_at
+    }
+
+    /// Takes `fence` over, unless this fails. The caller then parks a block on it, or attaches it.
+    pub(super) fn add(
+        &mut self,
+        fence: &mut Option<TableBox<dyn Fence>>,
+    ) -> Result<Rec<FenceRecord>, Error> {
+        let record = self.records.take(|_, _| FenceRecord::default())?;
+        record.fence.set(fence.take());
+        self.pending.push(record);
+        self.count += 1;
+        Ok(record)
+    }
+
+    pub(super) fn park(&mut self, record: Rec<FenceRecord>, block: Block) {
+        record.waiting.set(Some(Waiting::Parked(block)));
+        self.parked += 1;
+    }
+
+    /// `header` is that of `slab` if `addr` lies in one, and else of its segment.
+    pub(super) fn attach(
+        &mut self,
+        record: Rec<FenceRecord>,
+        (addr, header, slab): (usize, Rec<RecordHeader>, Option<Rec<Slab>>),
+        segments: &mut Segments,
+    ) {
+        record.addr.set(addr);
+        record.waiting.set(Some(Waiting::Attached(header, slab)));
+        self.attached.insert(record);
+        header.count_fences(1);
+        segments.add_user(header.segment.get());
+    }
+
+    fn detach(&mut self, record: Rec<FenceRecord>, segments: &mut Segments) -> Option<Waiting> {
+        let waiting = record.waiting.take();
+        match &waiting {
+            Some(Waiting::Attached(header, _)) => {
+                self.attached.remove(record);
+                header.count_fences(-1);
+                segments.remove_user(header.segment.get());
             }
+            _ => self.parked -= 1,
         }
-        polled.complete.iter().count()
+        waiting
     }
 
-    pub(super) fn poll_fences(&self) -> usize {
-        self.lift_fences(|fence| fence.is_complete())
+    /// A fence that is attached to some byte of `block`.
+    pub(super) fn on(&self, block: &Block) -> Option<Rec<FenceRecord>> {
+        let start = block.ptr().addr().get();
+        let next = block.header().has_fences().then(|| self.attached.ceiling((start, 0)))?;
+        next.filter(|record| record.addr.get() - start < block.size())
     }
 
-    /// Polls, and waits for the threads that are polling the other fences. To grow without what
-    /// they bring back would add a segment each time that completed fences had filled the pool.
-    pub(super) fn poll_before_growing(&self) {
-        self.poll_fences();
-        let lulls = self.state.lock().poll_lulls;
-        Errand::wait_while(self, |state| state.pollers > 0 && state.poll_lulls == lulls);
+    /// Parks a freed block on a fence that is attached to it, or else hands it back.
+    #[cold]
+    pub(super) fn intercept(&mut self, block: Block, segments: &mut Segments) -> Option<Block> {
+        let Some(record) = self.on(&block) else { return Some(block) };
+        self.detach(record, segments);
+        self.park(record, block);
+        None
     }
 
-    pub(super) fn wait_for_fences(&self) {
-        self.lift_fences(|fence| {
-            fence.is_complete() || {
-                fence.wait();
-                fence.is_complete()
-            }
-        });
+    /// Takes the fences that no other thread is polling. [`end_poll`](Self::end_poll) must follow.
+    pub(super) fn begin_poll(&mut self) -> Option<List<FenceRecord>> {
+        self.pending.first()?;
+        self.pollers += 1;
+        Some(self.pending.take())
+    }
+
+    /// Ends a fence that has completed and been dropped, and returns what it held up.
+    pub(super) fn lift(&mut self, record: Rec<FenceRecord>, to: &mut Segments) -> Option<Waiting> {
+        self.count -= 1;
+        self.records.recycle(record);
+        self.detach(record, to)
+    }
+
+    /// Takes back the fences that have not completed.
+    pub(super) fn end_poll(&mut self, pending: &List<FenceRecord>, completed: usize) {
+        while let Some(record) = pending.pop() {
+            self.pending.push(record);
+        }
+        self.poll_at = poll_at(self.count - completed);
+        self.pollers -= 1;
+        self.lulls = self.lulls.wrapping_add(usize::from(self.pollers == 0));
+    }
+
+    /// While some thread is polling, a number that changes once none is.
+    pub(super) fn poll_under_way(&self) -> Option<usize> {
+        (self.pollers > 0).then_some(self.lulls)
+    }
+
+    pub(super) fn report(&self, stats: &mut PoolStats) {
+        stats.fences = self.count;
+        stats.side_table_bytes += self.records.bytes();
+    }
+
+    pub(super) fn check(&self) {
+        let after =
+            |it: &Rec<FenceRecord>| self.attached.ceiling((it.addr.get(), ByAddress::id(*it) + 1));
+        let attached = core::iter::successors(self.attached.ceiling((0, 0)), after);
+        assert_eq!(attached.count() + self.parked, self.count);
+        assert!(self.pollers > 0 || self.pending.iter().count() == self.count);
     }
 }

@@ -1,4 +1,5 @@
 //! The pool's lock-free protocols under loom: pins against trim, raw pointers, and the last free.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use loom::cell::UnsafeCell;
 use loom::thread;
 
-use super::bucket::{Cache, Place};
-use crate::registrar::FnRegistrar;
+use super::bucket::{Hint, Owner};
+use super::local::fast_path;
+use crate::registrar::{FnRegistrar, RegistrarList};
 use crate::source::FnSource;
 use crate::{Device, Pool, Segment};
 
@@ -16,7 +18,7 @@ struct Key(UnsafeCell<bool>);
 
 // SAFETY: loom reports any unsynchronised access.
 unsafe impl Send for Key {}
-// SAFETY: as above.
+// SAFETY: loom reports any unsynchronised access.
 unsafe impl Sync for Key {}
 
 impl Key {
@@ -42,6 +44,11 @@ fn pool() -> (Pool<Key, Device>, Arc<AtomicUsize>) {
         Ok(())
     };
     let registrar = FnRegistrar::new("loom", |_, _| Ok(Key(UnsafeCell::new(true))), deregister);
+    let builder = Pool::builder(source()).register(registrar).thread_cache_size(1024);
+    (builder.build().unwrap(), count)
+}
+
+fn source() -> impl crate::Source<Memory = Device> {
     // Loom replays executions, so each must see the same addresses.
     let next = AtomicUsize::new(1 << 24);
     let acquire = move |len, _| {
@@ -49,9 +56,7 @@ fn pool() -> (Pool<Key, Device>, Arc<AtomicUsize>) {
         Ok(Segment::new(core::ptr::NonNull::without_provenance(addr), len))
     };
     // SAFETY: device memory is never touched, and no address is given twice.
-    let source = unsafe { FnSource::new(acquire, |_| Ok(())) }.with_memory::<Device>();
-    let builder = Pool::builder(source).register(registrar).thread_cache_size(1024);
-    (builder.build().unwrap(), count)
+    unsafe { FnSource::new(acquire, |_| Ok(())) }.with_memory::<Device>()
 }
 
 /// Runs `test` on a thread with more stack than loom's first one has.
@@ -101,20 +106,15 @@ fn the_last_of_a_handle_and_two_buffers_ends_the_pool_once() {
 fn a_free_into_a_cache_that_races_the_last_handle_comes_before_the_end() {
     model(|| {
         let (pool, deregistered) = pool();
-        let (buffer, cache) =
-            (pool.alloc(16).unwrap(), Anywhere(Cache::attach(pool.inner).unwrap()));
+        let buffer = pool.alloc(16).unwrap();
+        let cache = Anywhere(pool.shared.new_cache(Owner::Handle).unwrap());
         let freer = spawn(move || {
             assert!(buffer.keys().is_live());
-            let block = buffer.into_freed();
-            if !cache.0.push(&block) {
-                // SAFETY: the block is live, and ours.
-                unsafe { super::free::free_slow(block, Some(cache.0)) }
-            }
+            fast_path::free_through(*cache.0, buffer.into_freed());
             cache
         });
         drop(pool);
-        // SAFETY: its thread is over.
-        unsafe { Cache::detach(freer.join().unwrap().0) };
+        drop(freer.join().unwrap());
         assert_eq!(deregistered.load(Relaxed), 1);
     });
 }
@@ -143,23 +143,22 @@ fn a_stale_pointer_never_claims_a_block_of_its_slab_records_next_use() {
 }
 
 #[test]
-fn a_stale_place_never_claims_a_block_of_its_slab_records_next_use() {
+fn a_stale_hint_never_claims_a_block_of_its_slab_records_next_use() {
     model(|| {
         let (pool, _) = pool();
         let keep = pool.alloc(48).unwrap();
         let block = pool.alloc(16).unwrap().into_freed();
-        // SAFETY: so small a block lies in a slab.
-        let slab = unsafe { block.span.cast() };
-        let stale = Anywhere((Place::file(slab, &block).unwrap(), block.ptr));
+        let entry = block.entry().unwrap();
+        let stale = Anywhere((Hint::track_raw(entry, block).unwrap(), entry.ptr));
         // SAFETY: it is ours.
-        unsafe { pool.free_raw(block.ptr.as_ptr()) }.unwrap();
+        unsafe { pool.free_raw(entry.ptr.as_ptr()) }.unwrap();
         let intruder = spawn(move || {
-            let (place, ptr) = { stale }.0;
-            place.unfile(ptr, |_| true).is_none()
+            let (hint, ptr) = { stale }.0;
+            hint.untrack_raw(ptr, |_| true).is_none()
         });
         pool.trim().unwrap();
         let next = pool.alloc(32).unwrap();
-        assert!(next.block.span == block.span, "the record is not reused");
+        assert!(next.block.header() == entry.slab.header_rec(), "the record is not reused");
         let raw = next.into_raw();
         assert!(intruder.join().unwrap());
         // SAFETY: it is ours.
@@ -175,11 +174,33 @@ fn an_address_in_use_elsewhere_is_never_found_in_a_mix_of_two_ranges() {
         let old = pool.alloc(4 << 20).unwrap().as_ptr().addr();
         // Outside both segments, but inside the new one's start with the old one's length.
         let foreign = old + (4 << 20) + (3 << 20);
-        let record = pool.inner.segment_in_use(old).unwrap();
+        let record = pool.shared.segment_in_use(old).unwrap();
         let reader = Anywhere(record);
         let reader = spawn(move || !{ reader }.0.surely_holds(foreign));
         pool.trim().unwrap();
         let _new = pool.alloc(2 << 20).unwrap();
         assert!(reader.join().unwrap());
+    });
+}
+
+#[test]
+fn keys_that_a_list_gains_are_made_once_and_seen_whole() {
+    model(|| {
+        let (list, made) = (RegistrarList::lazy(), Arc::new(AtomicUsize::new(0)));
+        let counted = made.clone();
+        let register = move |_: &_, _| {
+            counted.fetch_add(1, Relaxed);
+            Ok(Key(UnsafeCell::new(true)))
+        };
+        list.push("loom", FnRegistrar::new("loom", register, |_, _| Ok(()))).unwrap();
+        let pool = Pool::builder(source()).register(list).sub_allocator("basic").build().unwrap();
+        let buffer = Arc::new(pool.alloc(16).unwrap());
+        let theirs = buffer.clone();
+        let other =
+            spawn(move || assert!(theirs.try_keys().unwrap().first::<Key>().unwrap().is_live()));
+        assert!(buffer.keys().first::<Key>().is_none_or(Key::is_live));
+        assert!(buffer.try_keys().unwrap().first::<Key>().unwrap().is_live());
+        other.join().unwrap();
+        assert_eq!(made.load(Relaxed), 1);
     });
 }

@@ -1,49 +1,28 @@
 //! The pool: a source, a registrar and a sub-allocator, behind one handle.
 //!
-//! An allocation goes from `handle` through `route` to the thread's cache in `bucket`. A miss goes
-//! on through `slow` to the central levels, to the heap, and last to `segments`, which calls the
-//! source and the registrar. A free comes back through `route` and `free`.
+//! Each layer imports only those after it.
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `api` | The public types |
+//! | `local` | Finds the thread's cache, and tries it |
+//! | `shared` | Takes the pool's lock and calls the backends, which no other layer does |
+//! | `fences` | Blocks that wait for a completion |
+//! | `bucket` | Size classes, reserves, and the threads' caches |
+//! | `segments` | The heap, and the mappings that feed it |
+//! | `records` | What a block, a slab and a segment are |
 
-mod backend;
-mod batch;
-mod block;
+mod api;
 mod bucket;
-mod buffer;
-mod builder;
-#[cfg(all(feature = "std", not(loom)))]
-mod current;
-mod errand;
-mod events;
+mod config;
 mod fences;
-mod free;
-mod handle;
-mod inner;
-mod lookup;
+mod local;
 #[cfg(all(test, loom))]
 mod loom_tests;
-mod poison;
-mod raw;
-#[cfg(all(feature = "std", not(loom)))]
-mod raw_hot;
-mod realloc;
-mod record;
-mod reserve;
-mod route;
+mod records;
 mod segments;
-mod slow;
+mod shared;
 mod stats;
-mod thread_cache;
 
-pub use buffer::{Buffer, Registered, Slice};
-pub use builder::PoolBuilder;
-pub use handle::Pool;
-pub use lookup::SegmentRef;
-#[cfg(all(feature = "std", not(loom)))]
-#[doc(hidden)]
-pub use raw_hot::ThreadSlot;
-pub use reserve::{Reserve, ReserveBuilder};
+pub use api::*;
 pub use stats::PoolStats;
-pub use thread_cache::ThreadCache;
-
-/// The alignment of a block for which none is asked.
-const DEFAULT_ALIGN: usize = crate::heap::GRANULE;

@@ -1,12 +1,8 @@
-//! What a pool reports about itself.
+//! What a pool reports about itself. Each part fills in its own figures.
 
 use core::fmt;
 
-use super::Pool;
-use super::bucket::Slab;
-use super::inner::Inner;
-use super::segments::{Mapping, SegmentRecord};
-use crate::{Fallbacks, Mode};
+use crate::Fallbacks;
 
 /// A pool's counts. They are exact when no other thread is allocating or freeing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,7 +21,7 @@ pub struct PoolStats {
     pub idle_bytes: usize,
     /// Held, but out of use because deregistering or releasing it failed.
     pub withheld_bytes: usize,
-    /// The pool's own records, keys and fences aside.
+    /// The pool's own records, apart from keys and the fences' own values.
     pub side_table_bytes: usize,
     /// Buffers, raw blocks, and blocks that wait for a fence.
     pub live_blocks: usize,
@@ -43,43 +39,6 @@ pub struct PoolStats {
     pub deregistrations: u64,
     /// Every preference that the source has failed to meet.
     pub fallbacks: Fallbacks,
-}
-
-impl<K, M: Mode> Pool<K, M> {
-    /// Adds up the counts of the pool and of every thread's cache, under the pool's lock.
-    pub fn stats(&self) -> PoolStats {
-        let state = self.inner.state.lock();
-        let tally = state.tally();
-        let live_blocks = state.out.saturating_sub(tally.blocks);
-        let side_table_bytes = size_of::<Inner>()
-            + state.heap.bytes()
-            + state.classes.iter().map(|class| class.bytes()).sum::<usize>()
-            + state.caches.iter().map(|cache| cache.bytes()).sum::<usize>()
-            + state.slab_records * size_of::<Slab>()
-            + state.records.bytes()
-            + state.records.len() * size_of::<SegmentRecord>()
-            + state.segment_count * size_of::<Mapping>()
-            + self.inner.slabs.bytes()
-            + self.inner.segments.bytes();
-        PoolStats {
-            // A block that moves between two caches while they are read can make the sum negative.
-            requested_bytes: if tally.requested > state.held { 0 } else { tally.requested },
-            held_bytes: state.held,
-            registered_bytes: state.registered,
-            peak_bytes: state.peak.max(state.held),
-            idle_bytes: state.idle,
-            withheld_bytes: state.withheld.iter().map(|mapping| mapping.held).sum(),
-            side_table_bytes,
-            live_blocks,
-            segments: state.segment_count,
-            fences: state.fence_count,
-            allocations: tally.allocations,
-            frees: tally.allocations.saturating_sub(live_blocks as u64),
-            registrations: state.registrations,
-            deregistrations: state.deregistrations,
-            fallbacks: state.fallbacks,
-        }
-    }
 }
 
 /// One line with the main figures.

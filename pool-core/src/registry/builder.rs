@@ -1,9 +1,8 @@
 //! A registry's settings.
 
-use super::Registry;
 use crate::{Access, PoolBuilder, Registrar, Source};
 
-/// Builds a [`Registry`]. Each setting applies to each of its pools, as in [`PoolBuilder`].
+/// Builds a [`Registry`](super::Registry). Each setting applies to each of its pools, as in [`PoolBuilder`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct RegistryBuilder {
@@ -26,11 +25,6 @@ impl RegistryBuilder {
     /// How many idle bytes a pool keeps. By default it keeps them all until it is trimmed.
     pub fn idle_limit(self, bytes: usize) -> Self {
         Self { idle_limit: Some(bytes), ..self }
-    }
-
-    /// A registry with no entries yet.
-    pub fn build(self) -> Registry {
-        Registry::with_options(self)
     }
 
     pub(super) fn apply<S: Source, R: Registrar>(

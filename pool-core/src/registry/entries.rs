@@ -7,8 +7,9 @@ use alloc::vec::Vec;
 use hashbrown::HashMap;
 
 use super::Hints;
-use super::source::{AnySource, Plain, erase};
+use super::source::Plain;
 use crate::registrar::{Member, RegistrarList};
+use crate::source::{AnySource, Untyped};
 use crate::{Access, Error, ErrorKind};
 
 /// What hints come to. Allocations with the same choice share a pool.
@@ -41,7 +42,7 @@ impl Entries {
     pub(super) fn new() -> Self {
         Self {
             names: HashMap::new(),
-            sources: alloc::vec![erase(Plain)],
+            sources: alloc::vec![Arc::new(Untyped(Plain))],
             default_source: 0,
             registrars: Vec::new(),
             defaults: [RegistrarList::new(), RegistrarList::lazy()],

@@ -1,8 +1,10 @@
 //! How a registry takes checkpoint, continue, restart and terminate.
+#![allow(unsafe_code)]
 
 use alloc::vec::Vec;
 
-use super::{Registry, Slot};
+use super::handle::Registry;
+use super::source::Slot;
 use crate::lifecycle::{Event, Group, Layer, Lifecycle, Phase};
 use crate::{Error, ErrorKind};
 
@@ -26,15 +28,15 @@ impl Lifecycle for Registry {
     }
 
     fn check(&self, event: Event) -> Result<(), Error> {
-        self.0.state.lock().phase.after(event)?;
+        self.phase().after(event)?;
         self.due(event).iter().try_for_each(|pool| pool.check(event))
     }
 
     unsafe fn apply(&mut self, event: Event, files: &mut dyn FnMut(&[u8])) -> Result<(), Error> {
-        let phase = self.0.state.lock().phase.after(event)?;
+        let phase = self.phase().after(event)?;
         let mut pools = self.due(event);
         let parts = pools.iter_mut().map(|pool| pool as &mut dyn Lifecycle);
-        // SAFETY: the caller's promise.
+        // SAFETY: no device or other thread is using the registry, and so none of its pools.
         let outcome = unsafe {
             match phase {
                 // A pool that fails to terminate is over all the same, and holds up no other.
@@ -46,7 +48,7 @@ impl Lifecycle for Registry {
         };
         let is_stuck = || phase == Phase::Checkpointed && !self.due(Event::Continue).is_empty();
         if outcome.is_ok() || phase == Phase::Terminated || is_stuck() {
-            self.0.state.lock().phase = phase;
+            self.set_phase(phase);
         }
         outcome
     }

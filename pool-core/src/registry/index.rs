@@ -1,4 +1,5 @@
 //! From an address to the pool whose segment holds it, with no lock for readers.
+#![allow(unsafe_code)]
 
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
@@ -63,7 +64,11 @@ impl<T> Index<T> {
         acquire: impl FnOnce() -> Result<Segment, Error>,
     ) -> Result<Segment, Error> {
         let record = self.promise()?;
-        let acquired = acquire();
+        let acquired = crate::unwind::guarded(acquire, || {
+            let writer = &mut *self.writer.lock();
+            writer.promised -= 1;
+            writer.spare.push(record);
+        });
         let writer = &mut *self.writer.lock();
         writer.promised -= 1;
         let is_range = |s: &&Segment| !s.is_empty() && s.addr().checked_add(s.len()).is_some();

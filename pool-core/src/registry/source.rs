@@ -1,34 +1,33 @@
 //! Sources as a registry holds them: of any memory type, and telling the index of each segment.
+#![allow(unsafe_code)]
 
 use alloc::sync::Arc;
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use super::Slot;
 use super::index::Index;
-use crate::{Device, Error, ErrorKind, Host, Segment, Source};
+use crate::registrar::KeyList;
+use crate::source::AnySource;
+use crate::{Device, Error, ErrorKind, Host, Pool, Segment, Source};
 
-/// A source with its type of memory hidden. A registry hands out only addresses, so it treats all
-/// memory as a device's.
-pub(super) type AnySource = dyn Source<Memory = Device>;
+/// The pool of one choice. It keeps its address until the registry ends.
+pub(super) type Slot = Pool<KeyList, Device>;
 
-pub(super) fn erase(source: impl Source) -> Arc<AnySource> {
-    Arc::new(Tracked { source, index: None })
-}
-
-/// Forwards to a source, and keeps the index of a pool's segments if it has one.
-pub(super) struct Tracked<S> {
-    pub(super) source: S,
-    pub(super) index: Option<(Arc<Index<Slot>>, NonNull<Slot>)>,
+/// Forwards to a source, and keeps the index of a pool's segments. A registry hands out only
+/// addresses, so it treats all memory as a device's.
+pub(super) struct Tracked {
+    pub(super) source: Arc<AnySource>,
+    pub(super) index: Arc<Index<Slot>>,
+    pub(super) slot: NonNull<Slot>,
 }
 
 // SAFETY: the pointer is only stored and compared.
-unsafe impl<S: Send> Send for Tracked<S> {}
-// SAFETY: as above.
-unsafe impl<S: Sync> Sync for Tracked<S> {}
+unsafe impl Send for Tracked {}
+// SAFETY: the pointer is only stored and compared.
+unsafe impl Sync for Tracked {}
 
-// SAFETY: every call is forwarded, and `Device` promises the least.
-unsafe impl<S: Source> Source for Tracked<S> {
+// SAFETY: every call is forwarded.
+unsafe impl Source for Tracked {
     type Memory = Device;
 
     fn name(&self) -> &'static str {
@@ -40,10 +39,7 @@ unsafe impl<S: Source> Source for Tracked<S> {
     }
 
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
-        match &self.index {
-            Some((index, slot)) => index.enter(*slot, || self.source.acquire(len, align)),
-            None => self.source.acquire(len, align),
-        }
+        self.index.enter(self.slot, || self.source.acquire(len, align))
     }
 
     fn can_release(&self) -> bool {
@@ -51,11 +47,9 @@ unsafe impl<S: Source> Source for Tracked<S> {
     }
 
     unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the segment came from the wrapped source, and nothing uses it.
         unsafe { self.source.release(segment) }?;
-        if let Some((index, slot)) = &self.index {
-            index.remove(*slot, segment);
-        }
+        self.index.remove(self.slot, segment);
         Ok(())
     }
 }

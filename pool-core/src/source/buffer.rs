@@ -1,4 +1,5 @@
 //! A source over memory that the caller already has.
+#![allow(unsafe_code)]
 
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;

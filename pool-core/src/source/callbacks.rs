@@ -1,4 +1,5 @@
 //! A source made of a pair of callbacks.
+#![allow(unsafe_code)]
 
 use core::fmt;
 use core::marker::PhantomData;

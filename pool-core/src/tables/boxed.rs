@@ -36,19 +36,6 @@ impl<T> TableBox<T> {
         core::mem::forget(self);
         TableBox { ptr, tables, owns: PhantomData }
     }
-
-    /// Makes it a box of a trait object: `boxed.erase::<dyn Trait>(|ptr| ptr)`.
-    ///
-    /// # Safety
-    ///
-    /// `coerce` returns its argument.
-    pub(crate) unsafe fn erase<U: ?Sized>(
-        self,
-        coerce: fn(NonNull<T>) -> NonNull<U>,
-    ) -> TableBox<U> {
-        let this = ManuallyDrop::new(self);
-        TableBox { ptr: coerce(this.ptr), tables: this.tables, owns: PhantomData }
-    }
 }
 
 impl<T: ?Sized> Deref for TableBox<T> {
@@ -96,6 +83,21 @@ impl RawBox {
     #[inline]
     pub(crate) fn ptr(&self) -> NonNull<u8> {
         self.ptr
+    }
+
+    pub(super) fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    pub(super) fn into_raw(self) -> NonNull<u8> {
+        ManuallyDrop::new(self).ptr
+    }
+
+    /// # Safety
+    ///
+    /// `tables` gave `ptr` with `layout`, and it has no other owner.
+    pub(super) unsafe fn from_raw(tables: SideTables, ptr: NonNull<u8>, layout: Layout) -> Self {
+        Self { ptr, layout, tables }
     }
 }
 

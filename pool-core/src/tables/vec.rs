@@ -1,4 +1,5 @@
 //! A growable array in the side tables.
+#![allow(unsafe_code)]
 
 use core::alloc::Layout;
 use core::marker::PhantomData;
@@ -19,7 +20,7 @@ pub(crate) struct TableVec<T> {
 
 // SAFETY: it owns its items, and the tables are `Sync`.
 unsafe impl<T: Send> Send for TableVec<T> {}
-// SAFETY: as above.
+// SAFETY: `&self` gives only `&T`.
 unsafe impl<T: Sync> Sync for TableVec<T> {}
 
 impl<T> TableVec<T> {

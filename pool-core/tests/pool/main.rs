@@ -8,9 +8,11 @@ mod events;
 mod faults;
 mod fences;
 mod growth;
+mod reentry;
 mod reserves;
 mod sub_allocators;
 mod threads;
+mod unwinding;
 
 use pinpool_core::testing::{MockKey, MockRegistrar, MockSource};
 use pinpool_core::{Error, ErrorKind, Host, Memory, Pool, PoolBuilder};

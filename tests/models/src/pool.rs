@@ -168,6 +168,7 @@ impl Model {
     }
 
     fn check(&self) {
+        self.pool.check_invariants();
         let stats = self.pool.stats();
         assert_eq!(stats.live_blocks, self.live.len());
         assert_eq!(stats.requested_bytes, self.live.values().map(|live| live.size).sum());

@@ -1,12 +1,18 @@
-//! The shared levels of `bucket`, under the pool's lock: central stacks, and slabs.
+//! The shared levels of `bucket`: central stacks, and slabs.
 //!
 //! A refill and a spill both move exactly half a bin. So blocks that flow from one thread to
 //! another keep to the same batches, and stay in runs.
 
+use super::bins::LocalBins;
+use super::classes::{CLASSES, geometry_of, size_of_class};
+use super::reserves::Reserves;
+use super::slabs::{Slabs, is_spare, put_in, take_from};
 use super::stack::Stack;
-use super::{CLASSES, Cache, Entry, Geometry, Slab, size_of_class};
-use crate::pool::inner::State;
-use crate::pool::record::{List, Rec};
+use crate::pool::config::Config;
+use crate::pool::records::{Entry, Geometry, List, RESERVED, Rec, Slab};
+use crate::pool::segments::Segments;
+use crate::pool::stats::PoolStats;
+use crate::tables::TableVec;
 use crate::{Error, SideTables};
 
 pub(in crate::pool) struct Class {
@@ -15,128 +21,118 @@ pub(in crate::pool) struct Class {
     open: List<Slab>,
 }
 
-impl Class {
-    pub(in crate::pool) fn new(tables: SideTables, class: usize) -> Self {
-        Self { stack: Stack::new(tables, size_of_class(class)), open: List::default() }
-    }
-
-    pub(in crate::pool) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.stack.table_bytes()
-    }
+/// Invariants: a class's list has exactly its slabs with a free block, and none of them is spare.
+/// Methods that move blocks into or out of a cache return how many, for the pool's count.
+pub(in crate::pool) struct Buckets {
+    classes: TableVec<Class>,
+    bin_budget: usize,
+    reserves: Reserves,
+    slabs: Slabs,
 }
 
-impl Slab {
-    /// Takes a block from the first of `open`, a list of slabs that have one.
-    #[inline]
-    pub(in crate::pool) fn take_from(open: &List<Self>) -> Option<Entry> {
-        let slab = open.first()?;
-        let ptr = slab.span.segment.get()?.ptr_at(slab.take());
-        if !slab.has_free() {
-            open.remove(slab);
-        }
-        Some(Entry { ptr, slab })
-    }
-}
-
-impl State {
-    /// Takes a block of `class`, and half fills the cache's bin with whatever else is free.
-    pub(in crate::pool) fn take_small(
-        &mut self,
-        class: usize,
-        cache: Option<&Cache>,
-    ) -> Result<Option<Entry>, Error> {
-        match self.take_stacked(class, cache) {
-            None => self.take_from_slabs(class, cache),
-            entry => Ok(entry),
-        }
+impl Buckets {
+    /// The part of [`new`](Self::new) that can fail.
+    pub(in crate::pool) fn classes(
+        tables: SideTables,
+        config: &Config,
+    ) -> Result<TableVec<Class>, Error> {
+        TableVec::from_fn(tables, if config.has_classes { CLASSES } else { 0 }, |class| Class {
+            stack: Stack::new(tables, size_of_class(class)),
+            open: List::default(),
+        })
     }
 
-    /// The part of [`take_small`](Self::take_small) that needs no slab.
+    pub(in crate::pool) fn new(classes: TableVec<Class>, slabs: Slabs, bin_budget: usize) -> Self {
+        Self { reserves: Reserves::new(classes.tables()), classes, bin_budget, slabs }
+    }
+
+    /// Takes a block of `class` from its stack, and half fills the cache's bin from there.
     #[inline(always)]
     pub(in crate::pool) fn take_stacked(
         &mut self,
         class: usize,
-        cache: Option<&Cache>,
-    ) -> Option<Entry> {
+        cache: Option<&LocalBins>,
+    ) -> Option<(Entry, usize)> {
         let stack = &mut self.classes.get_mut(class)?.stack;
         let entry = stack.pop()?;
-        if let Some(cache) = cache.filter(|cache| cache.capacity(class) > 1) {
-            let room = (cache.capacity(class) / 2 - 1).saturating_sub(cache.len(class));
-            let count = room.min(stack.len());
-            // SAFETY: the stack has that many blocks, so it fills every slot.
-            unsafe { cache.fill(class, count, |slots| stack.pop_into(slots)) };
-            self.out += count;
-        }
-        Some(entry)
+        let refill = |cache: &LocalBins| {
+            cache.refill(
+                class,
+                stack,
+                (cache.capacity(class) / 2 - 1).saturating_sub(cache.len(class)),
+            )
+        };
+        Some((entry, cache.filter(|cache| cache.capacity(class) > 1).map_or(0, refill)))
     }
 
-    fn take_from_slabs(
+    /// [`take_stacked`](Self::take_stacked), or else the same from a slab, which may be new.
+    pub(in crate::pool) fn take(
         &mut self,
         class: usize,
-        cache: Option<&Cache>,
-    ) -> Result<Option<Entry>, Error> {
-        if self.classes[class].open.first().is_none() {
-            let depth = (8 * Cache::bin_capacity(class, self.pool.config.bin_budget)).max(64);
-            self.classes[class].stack.reserve(depth)?;
-            let Some(slab) = self.new_slab(class, Geometry::of_class(class))? else {
-                return Ok(None);
-            };
-            self.classes[class].open.push(slab);
+        cache: Option<&LocalBins>,
+        segments: &mut Segments,
+    ) -> Result<Option<(Entry, usize)>, Error> {
+        if let Some(taken) = self.take_stacked(class, cache) {
+            return Ok(Some(taken));
         }
-        let open = &self.classes[class].open;
-        let entry = Slab::take_from(open);
-        if let Some(cache) = cache {
-            while cache.len(class) + 1 < cache.capacity(class) / 2
-                && let Some(entry) = Slab::take_from(open)
-            {
-                cache.add(class, entry);
-                self.out += 1;
-            }
+        let Class { stack, open } = &mut self.classes[class];
+        if open.first().is_none() {
+            stack.reserve((8 * LocalBins::bin_capacity(class, self.bin_budget)).max(64))?;
+            let slab = self.slabs.carve(class, geometry_of(class), segments)?;
+            slab.into_iter().for_each(|slab| open.push(slab));
         }
-        Ok(entry)
+        let Some(entry) = take_from(open) else { return Ok(None) };
+        let Some(cache) = cache else { return Ok(Some((entry, 0))) };
+        let room = (cache.capacity(class) / 2).saturating_sub(cache.len(class) + 1);
+        let more = core::iter::from_fn(|| take_from(open)).take(room);
+        Ok(Some((entry, more.map(|entry| cache.add(class, entry)).count())))
     }
 
-    /// Takes back a block of a size class, and makes room in the cache's bin for the next ones.
+    /// Takes back a block of `class`, and makes room in the cache's bin for the next ones. Returns
+    /// how many blocks the cache has gained.
     #[inline(always)]
-    pub(in crate::pool) fn put_small(&mut self, class: usize, entry: Entry, cache: Option<&Cache>) {
-        if let Some(cache) = cache.filter(|cache| cache.capacity(class) > 1 && cache.is_open()) {
-            self.spill(cache, class, cache.capacity(class).div_ceil(2));
+    pub(in crate::pool) fn put(
+        &mut self,
+        class: usize,
+        entry: Entry,
+        cache: Option<&LocalBins>,
+        segments: &mut Segments,
+    ) -> isize {
+        if class == RESERVED {
+            self.reserves.put(entry);
+            self.release_if_spare(entry.slab, segments);
+        } else if let Some(cache) = cache.filter(|it| it.capacity(class) > 1 && it.is_open()) {
+            let spilled = self.spill(cache, class, cache.capacity(class).div_ceil(2), segments);
             cache.add(class, entry);
-            self.out += 1;
-        } else if self.is_ending || !self.classes[class].stack.push(entry) {
-            self.put_in_slab(entry);
+            return 1 - spilled as isize;
+        } else if segments.is_ending() || !self.classes[class].stack.push(entry) {
+            self.put_in_slab(class, entry, segments);
         }
-    }
-
-    fn put_many(&mut self, class: usize, entries: &[Entry]) {
-        let stack = &mut self.classes[class].stack;
-        let stacked = if self.is_ending { 0 } else { stack.extend(entries) };
-        for &entry in &entries[stacked..] {
-            self.put_in_slab(entry);
-        }
+        0
     }
 
     /// Moves all but the first `keep` blocks of a bin to the shared levels.
     #[inline(never)]
-    fn spill(&mut self, cache: &Cache, class: usize, keep: usize) {
+    fn spill(&mut self, cache: &LocalBins, class: usize, keep: usize, to: &mut Segments) -> usize {
+        let count = cache.len(class).saturating_sub(keep);
         cache.drain(class, keep, |entries| {
-            self.out -= entries.len();
-            self.put_many(class, entries);
+            let stacked =
+                if to.is_ending() { 0 } else { self.classes[class].stack.extend(entries) };
+            entries[stacked..].iter().for_each(|&entry| self.put_in_slab(class, entry, to));
         });
+        count
     }
 
     /// Empties a cache that no other thread is using.
-    pub(in crate::pool) fn flush(&mut self, cache: &Cache) {
-        for class in (0..CLASSES).take_while(|&class| cache.capacity(class) > 0) {
-            self.spill(cache, class, 0);
-        }
+    pub(in crate::pool) fn flush(&mut self, cache: &LocalBins, segments: &mut Segments) -> usize {
+        cache.classes().map(|class| self.spill(cache, class, 0, segments)).sum()
     }
 
     /// Returns the blocks in the central stacks to their slabs.
-    pub(in crate::pool) fn reclaim(&mut self) {
+    pub(in crate::pool) fn unstack(&mut self, segments: &mut Segments) {
         for class in 0..self.classes.len() {
             while let Some(entry) = self.classes[class].stack.pop() {
-                self.put_in_slab(entry);
+                self.put_in_slab(class, entry, segments);
             }
         }
     }
@@ -145,73 +141,68 @@ impl State {
         self.classes.iter().map(|class| class.stack.block_bytes()).sum()
     }
 
-    /// For a block of a size class or of a reserve.
-    pub(in crate::pool) fn put_in_slab(&mut self, Entry { ptr, slab }: Entry) {
-        if !slab.has_free() {
-            match slab.stock.get() {
-                Some(stock) => stock.open.push(slab),
-                None => self.classes[slab.class()].open.push(slab),
-            }
-        }
-        slab.put(ptr);
-        self.settle(slab);
+    fn put_in_slab(&mut self, class: usize, entry: Entry, segments: &mut Segments) {
+        put_in(&self.classes[class].open, entry);
+        self.release_if_spare(entry.slab, segments);
     }
 
     /// Gives a slab back to the heap, unless a block, a fence or a reserve still needs it.
-    pub(in crate::pool) fn settle(&mut self, slab: Rec<Slab>) {
-        if slab.stock.get().is_none_or(|stock| stock.is_closed.get()) {
-            self.shed(slab);
-        }
-    }
-
-    /// As [`settle`](Self::settle), even from a reserve that is open.
-    pub(in crate::pool) fn shed(&mut self, slab: Rec<Slab>) {
-        if !slab.is_unused() || slab.span.fences.get().is_some() {
-            return;
-        }
-        match slab.stock.get() {
-            Some(stock) => self.remove_from_stock(stock, slab),
-            None => self.classes[slab.class()].open.remove(slab),
-        }
-        self.pool.slabs.remove(&mut self.slab_writer, slab);
-        if let Some(segment) = slab.span.segment.take() {
-            self.put_in_heap(segment, slab.handle.get(), slab.span.node.len());
-        }
-        self.unused_slabs.push(slab);
-    }
-
-    /// Carves a slab out of the heap, if that has room. It is in no list yet.
-    pub(in crate::pool) fn new_slab(
-        &mut self,
-        class: usize,
-        geometry: Geometry,
-    ) -> Result<Option<Rec<Slab>>, Error> {
-        let pool = self.pool;
-        self.heap.reserve()?;
-        pool.slabs.reserve(&mut self.slab_writer, 1)?;
-        let slab = match self.unused_slabs.first() {
-            Some(slab) => slab,
-            None => {
-                let slab = Rec::new(pool.tables, Slab::new(pool, self.newest_slab))?;
-                (self.newest_slab, self.slab_records) = (Some(slab), self.slab_records + 1);
-                self.unused_slabs.push(slab);
-                slab
+    #[inline]
+    pub(in crate::pool) fn release_if_spare(&mut self, slab: Rec<Slab>, segments: &mut Segments) {
+        match slab.class() {
+            _ if !is_spare(&slab) => {}
+            RESERVED => self.reserves.offer(slab, (&mut self.slabs, segments)),
+            class => {
+                self.classes[class].open.remove(slab);
+                self.slabs.give_back(slab, segments);
             }
-        };
-        let Some((segment, placed)) = self.take_from_heap(geometry.len(), geometry.align) else {
-            return Ok(None);
-        };
-        self.unused_slabs.remove(slab);
-        slab.span.segment.set(Some(segment));
-        slab.handle.set(placed.handle);
-        slab.stock.set(None);
-        slab.format(placed.addr, class, geometry);
-        pool.slabs.insert(&mut self.slab_writer, slab)?;
-        Ok(Some(slab))
+        }
     }
 
-    /// Every slab record, in use or not.
-    pub(in crate::pool) fn all_slabs(&self) -> impl Iterator<Item = Rec<Slab>> + use<> {
-        core::iter::successors(self.newest_slab, |slab| slab.older)
+    pub(in crate::pool) fn slabs(&self) -> &Slabs {
+        &self.slabs
+    }
+
+    #[inline]
+    pub(in crate::pool) fn reserves(&mut self) -> &mut Reserves {
+        &mut self.reserves
+    }
+
+    /// Adds the longest slab, up to `geometry`, that the heap has room for. Says whether any fit.
+    pub(in crate::pool) fn grow_reserve(
+        &mut self,
+        index: usize,
+        mut geometry: Geometry,
+        segments: &mut Segments,
+    ) -> Result<bool, Error> {
+        while geometry.blocks > 0 {
+            if self.reserves.grow(index, geometry, (&mut self.slabs, segments))? {
+                return Ok(true);
+            }
+            geometry.blocks /= 2;
+        }
+        Ok(false)
+    }
+
+    pub(in crate::pool) fn shrink_reserve(&mut self, index: usize, keep: usize, to: &mut Segments) {
+        self.reserves.shrink(index, keep, (&mut self.slabs, to));
+    }
+
+    pub(in crate::pool) fn close_reserve(&mut self, index: usize, segments: &mut Segments) {
+        self.reserves.close(index, (&mut self.slabs, segments));
+    }
+
+    pub(in crate::pool) fn report(&self, stats: &mut PoolStats) {
+        let stacks: usize = self.classes.iter().map(|class| class.stack.table_bytes()).sum();
+        stats.side_table_bytes +=
+            self.classes.bytes() + stacks + self.slabs.bytes() + self.reserves.bytes();
+    }
+
+    pub(in crate::pool) fn check(&self) {
+        for (class, Class { open, .. }) in self.classes.iter().enumerate() {
+            self.slabs.check(open, class);
+            assert!(!open.iter().any(|slab| is_spare(&slab)));
+        }
+        self.reserves.check(&self.slabs);
     }
 }

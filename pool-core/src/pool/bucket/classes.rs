@@ -1,12 +1,11 @@
 //! The size classes: steps of 16 B up to 128 B, then eight to each doubling.
 
-use crate::pool::block::HEAP;
-use crate::pool::slow::is_power_of_two;
+use crate::pool::records::{Geometry, HEAP, is_power_of_two};
 
 pub(in crate::pool) const CLASSES: usize = 112;
 const MAX_SIZE: usize = size_of_class(CLASSES - 1);
 /// Slabs are aligned as their blocks' size allows, up to this.
-pub(in crate::pool) const MAX_ALIGN: usize = 4096;
+const MAX_ALIGN: usize = 4096;
 
 const SMALL_MAX: usize = 4096;
 
@@ -32,6 +31,12 @@ const fn compute(last: usize) -> usize {
 
 pub(in crate::pool) const fn size_of_class(class: usize) -> usize {
     if class < 8 { (class + 1) * 16 } else { (class % 8 + 9) << (class / 8 + 3) }
+}
+
+/// The shape of a class's slabs.
+pub(in crate::pool) fn geometry_of(class: usize) -> Geometry {
+    let stride = size_of_class(class);
+    Geometry::within(32 << 10, stride, (1 << stride.trailing_zeros()).min(MAX_ALIGN))
 }
 
 /// The smallest class whose blocks hold the request and are aligned for it. For anything else,

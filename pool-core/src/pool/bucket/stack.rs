@@ -3,8 +3,7 @@
 //! Neighbouring blocks are kept as one run. Blocks that flow from one thread to another mostly come
 //! back in order, so a whole batch then crosses between cores in one cache line.
 
-use super::{Entry, Slab};
-use crate::pool::record::Rec;
+use crate::pool::records::{Entry, Rec, Slab};
 use crate::tables::TableVec;
 use crate::{Error, SideTables};
 
@@ -24,9 +23,10 @@ impl Run {
 
     #[inline(always)]
     fn entry(&self, index: usize, stride: usize) -> Entry {
-        let ptr = self.first.as_ptr().wrapping_add(index * stride);
-        // SAFETY: the block lies in a slab, which does not wrap.
-        Entry { ptr: unsafe { core::ptr::NonNull::new_unchecked(ptr) }, slab: self.slab }
+        Entry {
+            ptr: self.first.map_addr(|addr| addr.saturating_add(index * stride)),
+            slab: self.slab,
+        }
     }
 
     /// Takes `entry` in if it touches either end.

@@ -1,0 +1,105 @@
+//! Allocates and frees many buffers at once.
+
+use super::{Buffer, Pool, ThreadCache};
+use crate::pool::bucket::LocalBins;
+use crate::pool::local::fast_path;
+use crate::pool::records::{Block, DEFAULT_ALIGN, HEAP, RESERVED, Rec};
+use crate::pool::shared::Shared;
+use crate::{Error, Mode};
+
+/// Fills every slot from `alloc`, or leaves all empty and the pool no larger than it was.
+fn fill<K, M: Mode>(
+    pool: &Pool<K, M>,
+    cache: Option<Rec<LocalBins>>,
+    slots: &mut [Option<Buffer<K, M>>],
+    mut alloc: impl FnMut() -> Result<Buffer<K, M>, Error>,
+) -> Result<(), Error> {
+    let before = pool.shared.growths();
+    slots.fill_with(|| None);
+    let filled = slots.iter_mut().try_for_each(|slot| alloc().map(|buffer| *slot = Some(buffer)));
+    if filled.is_err() {
+        slots.fill_with(|| None);
+        pool.shared.roll_back(cache.as_deref(), before);
+    }
+    filled
+}
+
+/// Blocks of one pool that no cache takes, gathered to be freed under one lock.
+struct Pending {
+    blocks: [Option<Block>; 32],
+    len: usize,
+}
+
+impl Pending {
+    fn push(&mut self, block: Block) {
+        let is_same_pool =
+            self.blocks[0].as_ref().is_some_and(|first| first.pool() == block.pool());
+        if self.len == self.blocks.len() || !is_same_pool {
+            self.flush();
+        }
+        self.blocks[self.len] = Some(block);
+        self.len += 1;
+    }
+
+    fn flush(&mut self) {
+        let Some(pool) = self.blocks[0].as_ref().map(Block::pool) else { return };
+        let blocks = &mut self.blocks[..core::mem::take(&mut self.len)];
+        Shared::free_many(Shared::of(pool), blocks.iter_mut().filter_map(Option::take));
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+fn free_all<K, M: Mode>(
+    buffers: impl IntoIterator<Item = Buffer<K, M>>,
+    mut free: impl FnMut(Buffer<K, M>),
+) {
+    let mut pending = Pending { blocks: [const { None }; _], len: 0 };
+    for buffer in buffers {
+        match buffer.block.class() {
+            HEAP | RESERVED => pending.push(buffer.into_freed()),
+            _ => free(buffer),
+        }
+    }
+}
+
+impl<K, M: Mode> Pool<K, M> {
+    /// Puts a new buffer of `size` bytes in every slot. On failure every slot is empty. Whatever
+    /// the slots held is freed first.
+    pub fn alloc_batch(
+        &self,
+        size: usize,
+        slots: &mut [Option<Buffer<K, M>>],
+    ) -> Result<(), Error> {
+        fill(self, None, slots, || self.alloc(size))
+    }
+
+    /// Frees `buffers`, which may be from any pool or reserve. Those that no cache takes share
+    /// one hold of the lock, 32 at a time.
+    pub fn free_batch(&self, buffers: impl IntoIterator<Item = Buffer<K, M>>) {
+        free_all(buffers, drop);
+    }
+}
+
+impl<K, M: Mode> ThreadCache<K, M> {
+    /// As [`Pool::alloc_batch`].
+    pub fn alloc_batch(
+        &mut self,
+        size: usize,
+        slots: &mut [Option<Buffer<K, M>>],
+    ) -> Result<(), Error> {
+        let (shared, cache) = (self.pool.shared, Some(*self.cache));
+        fill(&self.pool, cache, slots, || {
+            Ok(Buffer::new(fast_path::alloc_through(&shared, cache, size, DEFAULT_ALIGN)?))
+        })
+    }
+
+    /// As [`Pool::free_batch`].
+    pub fn free_batch(&mut self, buffers: impl IntoIterator<Item = Buffer<K, M>>) {
+        free_all(buffers, |buffer| self.free(buffer));
+    }
+}

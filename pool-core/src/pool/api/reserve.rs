@@ -1,0 +1,146 @@
+//! Blocks of one exact size, set aside ahead of a data path.
+
+use core::fmt;
+
+use super::{Buffer, Pool};
+use crate::pool::records::check_request;
+use crate::pool::shared::{ReserveShape, Shared};
+use crate::{Error, ErrorKind, Host, Mode};
+
+/// Offsets in a slab are 32 bits wide.
+const MAX_STRIDE: usize = 1 << 31;
+
+/// Builds a [`Reserve`]. Start with [`Pool::reserve`].
+#[derive(Debug)]
+#[must_use]
+pub struct ReserveBuilder<'a, K = (), M: Mode = Host> {
+    pool: &'a Pool<K, M>,
+    size: usize,
+    align: usize,
+    initial: usize,
+    step: usize,
+    max: usize,
+}
+
+impl<K, M: Mode> Pool<K, M> {
+    /// Starts building a reserve of blocks of exactly `size` bytes, 2 GiB at most.
+    pub fn reserve(&self, size: usize) -> ReserveBuilder<'_, K, M> {
+        ReserveBuilder { pool: self, size, align: 1, initial: 0, step: 16, max: usize::MAX }
+    }
+}
+
+impl<K, M: Mode> ReserveBuilder<'_, K, M> {
+    /// Aligns every block, by spacing them at the next multiple of `align`. The default is 1.
+    pub fn align(self, align: usize) -> Self {
+        Self { align, ..self }
+    }
+
+    /// How many blocks to make now. The default is none.
+    pub fn initial(self, initial: usize) -> Self {
+        Self { initial, ..self }
+    }
+
+    /// How many blocks to add when it runs out. The default is 16, and with 0 it never grows.
+    pub fn step(self, step: usize) -> Self {
+        Self { step, ..self }
+    }
+
+    /// How many blocks it may have in all. By default only the pool limits it.
+    pub fn max(self, max: usize) -> Self {
+        Self { max, ..self }
+    }
+
+    /// Maps and registers the initial blocks, all or none.
+    pub fn build(self) -> Result<Reserve<K, M>, Error> {
+        let Self { pool, size, align, initial, step, max } = self;
+        check_request(size, align)?;
+        let stride = size.checked_next_multiple_of(align).filter(|&stride| stride <= MAX_STRIDE);
+        let stride = stride.ok_or_else(|| {
+            Error::new(ErrorKind::TooLarge, "the block is too large for a reserve")
+                .with_request(size.max(align))
+                .with_limit("the largest reserved block", MAX_STRIDE)
+        })?;
+        let max = if step == 0 { max.min(initial) } else { max };
+        if initial > max || max == 0 {
+            return Err(Error::invalid(
+                "a reserve needs a maximum of at least one block, and of its initial count",
+            ));
+        }
+        let limit = pool.shared.config.limit.min(isize::MAX as usize);
+        if stride.checked_mul(initial).is_none_or(|bytes| bytes > limit) {
+            return Err(Error::new(ErrorKind::TooLarge, "the initial blocks can never fit")
+                .with_request(stride.saturating_mul(initial))
+                .with_limit("the pool's limit", limit));
+        }
+        let shape =
+            ReserveShape { index: pool.shared.open_reserve()?, size, stride, align, step, max };
+        let reserve = Reserve { pool: pool.clone(), shape };
+        pool.shared.grow_reserve(&shape, initial, initial)?;
+        Ok(reserve)
+    }
+}
+
+/// Blocks of one exact size, with no rounding, that only this handle gives out.
+///
+/// Its blocks skip the threads' caches, so every free one is within reach of every thread, and a
+/// data path that stays within the initial count never makes the pool grow. Each call takes the
+/// pool's lock once, batches too. Its memory goes back to the pool after the handle is dropped.
+///
+/// ```
+/// # use pinpool_core::{Pool, source::BufferSource};
+/// # let memory = Box::leak(Box::new([core::mem::MaybeUninit::uninit(); 1 << 16]));
+/// # let pool = Pool::builder(BufferSource::new(memory)).build()?;
+/// let packets = pool.reserve(1514).initial(2).max(2).build()?;
+/// let (first, second) = (packets.alloc()?, packets.alloc()?);
+/// assert_eq!(second.as_ptr().addr() - first.as_ptr().addr(), 1514);
+/// assert!(packets.alloc().is_err());
+/// # Ok::<(), pinpool_core::Error>(())
+/// ```
+pub struct Reserve<K = (), M: Mode = Host> {
+    pool: Pool<K, M>,
+    shape: ReserveShape,
+}
+
+impl<K, M: Mode> Reserve<K, M> {
+    /// A buffer of the reserve's size. If none is free, the reserve grows by its step.
+    #[inline]
+    pub fn alloc(&self) -> Result<Buffer<K, M>, Error> {
+        let mut slot = [None];
+        self.alloc_batch(&mut slot)?;
+        let [buffer] = slot;
+        Ok(buffer.expect("a batch fills every slot"))
+    }
+
+    /// Puts a new buffer in every slot. On failure every slot is empty. Whatever the slots held is
+    /// freed first.
+    #[inline]
+    pub fn alloc_batch(&self, slots: &mut [Option<Buffer<K, M>>]) -> Result<(), Error> {
+        slots.fill_with(|| None);
+        self.pool.shared.take_reserved(&self.shape, slots, Buffer::new)
+    }
+
+    /// How many blocks it has, live and free.
+    pub fn total(&self) -> usize {
+        self.pool.shared.reserve_counts(self.shape.index).0
+    }
+
+    /// How many blocks are free.
+    pub fn available(&self) -> usize {
+        self.pool.shared.reserve_counts(self.shape.index).1
+    }
+}
+
+impl<K, M: Mode> Drop for Reserve<K, M> {
+    fn drop(&mut self) {
+        Shared::close_reserve(self.pool.shared, self.shape.index);
+    }
+}
+
+impl<K, M: Mode> fmt::Debug for Reserve<K, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reserve")
+            .field("size", &self.shape.size)
+            .field("max", &self.shape.max)
+            .finish_non_exhaustive()
+    }
+}

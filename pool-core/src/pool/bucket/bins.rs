@@ -1,0 +1,252 @@
+//! One thread's stacks of free blocks, which are the whole of the hot path.
+#![allow(unsafe_code)]
+
+use core::cell::Cell;
+use core::mem::MaybeUninit;
+
+use super::classes::{CLASSES, class_of, size_of_class};
+use super::stack::Stack;
+use crate::pool::records::{Block, Entry, HEAP, Link, Linked, Links, PoolId, Rec};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicPtr, AtomicUsize};
+use crate::tables::TableVec;
+use crate::{Error, SideTables};
+
+const MAX_PER_BIN: usize = 256;
+
+/// Cache tags that no pool has, and that differ from a fenced record's 0.
+#[derive(Clone, Copy)]
+pub(in crate::pool) enum Closed {
+    /// The pool is checkpointed or terminated.
+    Paused = 1,
+    /// The pool's last handle is gone.
+    Orphaned = 2,
+}
+
+/// Who uses a cache, which tells whose a thread may empty.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::pool) enum Owner {
+    /// A `ThreadCache`, or no one yet.
+    Handle,
+    /// The thread with this [id](crate::thread::id), or the only thread of a pool.
+    Thread(usize),
+}
+
+/// Every bin's slots follow one that is `None`, which is how a pop sees that the bin is empty.
+type Slot = Option<Entry>;
+
+// With no room for a tag, `Some` can only be the entry itself.
+const _: () = assert!(size_of::<Slot>() == size_of::<Entry>());
+
+/// The free blocks of one class. Only the cache's thread writes here, with plain stores; the
+/// top is atomic so that others can count the blocks.
+#[repr(C, align(16))]
+struct Bin {
+    /// Past the last block.
+    top: AtomicPtr<Slot>,
+    /// Past the last slot.
+    end: *mut Slot,
+}
+
+/// Written as a bin is, and wrapping. With one counter for the bytes, each free would wait for the
+/// store of the allocation before it, and each allocation for the free's.
+#[derive(Default)]
+struct Counts {
+    allocations: AtomicUsize,
+    allocated_bytes: AtomicUsize,
+    freed_bytes: AtomicUsize,
+}
+
+#[inline(always)]
+fn bump(counter: &AtomicUsize, by: usize) {
+    counter.store(counter.load(Relaxed).wrapping_add(by), Relaxed);
+}
+
+/// What the caches of a pool add to its counts.
+#[derive(Clone, Copy, Default)]
+pub(in crate::pool) struct Tally {
+    pub(in crate::pool) blocks: usize,
+    pub(in crate::pool) allocations: u64,
+    pub(in crate::pool) requested: usize,
+}
+
+#[repr(C, align(64))]
+pub(in crate::pool) struct LocalBins {
+    /// Classes with no blocks to cache have no capacity, which sends them to the slow path.
+    bins: [Bin; HEAP + 1],
+    capacities: [u16; HEAP + 1],
+    /// The pool's tag, or a [`Closed`].
+    tag: AtomicUsize,
+    counts: Counts,
+    pub(in crate::pool) pool: PoolId,
+    pub(super) owner: Cell<Owner>,
+    /// The thread's cache for another pool. Only that thread uses this.
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
+    pub(in crate::pool) sibling: Link<LocalBins>,
+    #[cfg(all(feature = "std", any(test, not(loom))))]
+    #[cfg_attr(loom, allow(dead_code))]
+    pub(in crate::pool) hints: super::hints::Hints,
+    links: Links<LocalBins>,
+    slots: TableVec<MaybeUninit<Slot>>,
+}
+
+impl Linked for LocalBins {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
+
+impl LocalBins {
+    /// How many blocks of `class` a bin holds, where a bin may hold `budget` bytes.
+    pub(in crate::pool) fn bin_capacity(class: usize, budget: usize) -> usize {
+        if class < CLASSES { (budget / size_of_class(class)).min(MAX_PER_BIN) } else { 0 }
+    }
+
+    /// A budget for each bin that keeps a whole cache within `bytes`.
+    pub(in crate::pool) fn bin_budget(bytes: usize) -> usize {
+        let total = |budget| {
+            (0..CLASSES)
+                .map(|class| Self::bin_capacity(class, budget) * size_of_class(class))
+                .fold(0, usize::saturating_add)
+        };
+        let budgets = core::iter::successors(Some(bytes / 16), |budget| Some(budget / 2));
+        budgets.take(usize::BITS as usize).find(|&budget| total(budget) <= bytes).unwrap_or(0)
+    }
+
+    /// An empty, closed cache, where a bin may hold `budget` bytes.
+    pub(in crate::pool) fn new(
+        pool: PoolId,
+        tables: SideTables,
+        budget: usize,
+    ) -> Result<Rec<Self>, Error> {
+        let capacities = core::array::from_fn(|class| Self::bin_capacity(class, budget) as u16);
+        let mut slots = TableVec::new(tables);
+        slots.reserve_exact(capacities.iter().map(|&capacity| usize::from(capacity) + 1).sum())?;
+        let mut end = slots.storage().cast::<Slot>().as_ptr();
+        let bins = capacities.map(|capacity| {
+            // SAFETY: the bins and their guards add up to what was reserved.
+            let top = unsafe {
+                end.write(None);
+                end.add(1)
+            };
+            end = top.wrapping_add(capacity.into());
+            Bin { top: AtomicPtr::new(top), end }
+        });
+        Rec::new(tables, |_| Self {
+            bins,
+            capacities,
+            tag: AtomicUsize::new(Closed::Paused as usize),
+            counts: Counts::default(),
+            pool,
+            owner: Cell::new(Owner::Handle),
+            sibling: Cell::new(None),
+            #[cfg(all(feature = "std", any(test, not(loom))))]
+            hints: super::hints::Hints::new(),
+            links: Links::default(),
+            slots,
+        })
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn pop(&self, size: usize, align: usize) -> Option<Block> {
+        let class = class_of(size, align);
+        let bin = &self.bins[class];
+        let slot = bin.top.load(Relaxed).wrapping_sub(1);
+        // SAFETY: below the top lies a block, or the guard.
+        let entry = unsafe { slot.read() }?;
+        bin.top.store(slot, Relaxed);
+        bump(&self.counts.allocations, 1);
+        bump(&self.counts.allocated_bytes, size);
+        Some(Block::in_slab(entry, class, size, align))
+    }
+
+    /// Takes `block` if it is this pool's, has no fence, and has room. If not, it hands it back.
+    #[inline(always)]
+    pub(in crate::pool) fn push(&self, block: Block) -> Result<(), Block> {
+        let bin = &self.bins[block.class()];
+        let top = bin.top.load(Relaxed);
+        if top == bin.end || block.header().cache_tag() != self.tag() {
+            return Err(block);
+        }
+        // SAFETY: the slot is the bin's, and the bin of `HEAP` has none.
+        unsafe { top.write(Some(block.entry_unchecked())) };
+        bump(&self.counts.freed_bytes, block.size());
+        // Release, and last: once another thread counts this block as free, it may end the pool.
+        bin.top.store(top.wrapping_add(1), Release);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn tag(&self) -> usize {
+        self.tag.load(Relaxed)
+    }
+
+    pub(super) fn set_tag(&self, tag: usize) {
+        self.tag.store(tag, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.tag() == self.pool.tag()
+    }
+
+    /// The classes that it has room for.
+    pub(super) fn classes(&self) -> impl Iterator<Item = usize> {
+        (0..CLASSES).take_while(|&class| self.capacity(class) > 0)
+    }
+
+    #[inline]
+    pub(super) fn capacity(&self, class: usize) -> usize {
+        self.capacities[class & HEAP].into()
+    }
+
+    #[inline]
+    pub(super) fn len(&self, class: usize) -> usize {
+        let bin = &self.bins[class & HEAP];
+        self.capacity(class) - (bin.end.addr() - bin.top.load(Acquire).addr()) / size_of::<Slot>()
+    }
+
+    /// Moves up to `most` blocks from the stack of `class`, and returns how many. Under the lock.
+    #[inline]
+    pub(super) fn refill(&self, class: usize, stack: &mut Stack, most: usize) -> usize {
+        let count = most.min(stack.len()).min(self.capacity(class) - self.len(class));
+        let top = self.bins[class & HEAP].top.load(Relaxed);
+        // SAFETY: the slots are the bin's, and `Some(entry)` is laid out as the entry is.
+        stack.pop_into(unsafe { core::slice::from_raw_parts_mut(top.cast(), count) });
+        self.bins[class & HEAP].top.store(top.wrapping_add(count), Relaxed);
+        count
+    }
+
+    /// Adds a free block of `class`, which there is room for. Under the pool's lock.
+    #[inline]
+    pub(super) fn add(&self, class: usize, entry: Entry) {
+        let bin = &self.bins[class & HEAP];
+        let top = bin.top.load(Relaxed);
+        assert!(top != bin.end);
+        // SAFETY: the slot is the bin's.
+        unsafe { top.write(Some(entry)) };
+        bin.top.store(top.wrapping_add(1), Relaxed);
+    }
+
+    /// Hands `sink` all of a bin's entries but the first `keep`. Under the pool's lock.
+    pub(super) fn drain(&self, class: usize, keep: usize, sink: impl FnOnce(&[Entry])) {
+        let count = self.len(class).saturating_sub(keep);
+        let first = self.bins[class].top.load(Relaxed).wrapping_sub(count);
+        self.bins[class].top.store(first, Relaxed);
+        // SAFETY: these slots hold blocks, and nothing writes them during the call.
+        sink(unsafe { core::slice::from_raw_parts(first.cast(), count) });
+    }
+
+    pub(in crate::pool) fn add_to(&self, tally: &mut Tally) {
+        tally.blocks += self.classes().map(|class| self.len(class)).sum::<usize>();
+        let Counts { allocations, allocated_bytes, freed_bytes } = &self.counts;
+        tally.allocations += allocations.load(Relaxed) as u64;
+        let bytes = allocated_bytes.load(Relaxed).wrapping_sub(freed_bytes.load(Relaxed));
+        tally.requested = tally.requested.wrapping_add(bytes);
+    }
+
+    /// The bytes that it takes from the side tables.
+    pub(in crate::pool) fn bytes(&self) -> usize {
+        size_of::<Self>() + self.slots.bytes()
+    }
+}

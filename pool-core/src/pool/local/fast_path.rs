@@ -1,0 +1,95 @@
+//! The hot paths of `Pool::alloc` and of a buffer's drop.
+
+use core::ptr::NonNull;
+
+use super::thread_local;
+use crate::pool::bucket::LocalBins;
+use crate::pool::records::{Block, Rec, RecordHeader, Shape};
+use crate::pool::shared::Shared;
+use crate::{Error, Mode};
+
+#[inline(always)]
+pub(in crate::pool) fn alloc<M: Mode>(
+    pool: &Shared,
+    size: usize,
+    align: usize,
+) -> Result<Block, Error> {
+    if M::LOCAL {
+        if let Some(block) = pool.take_bare(size, align) {
+            return Ok(block);
+        }
+        return alloc_through(pool, pool.local_cache(), size, align);
+    }
+    if let Some(cache) = thread_local::first()
+        && cache.tag() == pool.tag()
+        && let Some(block) = cache.pop(size, align)
+    {
+        return Ok(block);
+    }
+    core::hint::cold_path();
+    // Moved out of the return slot, so that the hot path's block can stay in registers.
+    Ok(alloc_shared(pool, size, align)?.unpacked())
+}
+
+/// `cache` is the calling thread's, for `pool`.
+#[inline(always)]
+pub(in crate::pool) fn alloc_through(
+    pool: &Shared,
+    cache: Option<Rec<LocalBins>>,
+    size: usize,
+    align: usize,
+) -> Result<Block, Error> {
+    if let Some(block) = cache.and_then(|cache| cache.pop(size, align)) {
+        return Ok(block);
+    }
+    core::hint::cold_path();
+    Ok(pool.alloc_slow(cache.as_deref(), size, align)?.unpacked())
+}
+
+#[inline(never)]
+fn alloc_shared(pool: &Shared, size: usize, align: usize) -> Result<Block, Error> {
+    let cache = if pool.config.bin_budget == 0 { None } else { thread_local::for_alloc(pool) };
+    match cache.and_then(|cache| cache.pop(size, align)) {
+        Some(block) => Ok(block),
+        None => pool.alloc_slow(cache.as_deref(), size, align),
+    }
+}
+
+/// `M` is the mode of the block's pool.
+#[inline(always)]
+pub(in crate::pool) fn free<M: Mode>(block: Block) {
+    if M::LOCAL {
+        let pool = Shared::of(block.pool());
+        match pool.local_cache() {
+            Some(cache) => free_through(cache, block),
+            None => pool.put_bare(block).unwrap_or_else(|block| Shared::free_slow(block, None)),
+        }
+    } else if let Err(block) = push(thread_local::first(), block) {
+        core::hint::cold_path();
+        block.split(free_shared);
+    }
+}
+
+/// `cache` is the calling thread's, for any pool.
+#[inline(always)]
+pub(in crate::pool) fn free_through(cache: Rec<LocalBins>, block: Block) {
+    if let Err(block) = cache.push(block) {
+        core::hint::cold_path();
+        Shared::free_slow(block, Some(cache));
+    }
+}
+
+#[inline(always)]
+fn push(cache: Option<Rec<LocalBins>>, block: Block) -> Result<(), Block> {
+    match cache {
+        Some(cache) => cache.push(block),
+        None => Err(block),
+    }
+}
+
+#[inline(never)]
+fn free_shared(ptr: NonNull<u8>, header: Rec<RecordHeader>, shape: Shape, fill: u64) {
+    let block = Block::join(ptr, header, shape, fill);
+    let cache = thread_local::for_free(&block);
+    push(cache, block).unwrap_or_else(|block| Shared::free_slow(block, cache));
+}

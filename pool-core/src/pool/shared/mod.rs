@@ -1,0 +1,22 @@
+//! The one layer that takes the pool's lock and calls its backends, and never does both at once.
+
+mod alloc;
+mod backend;
+mod backend_call;
+mod blocks;
+mod end;
+mod events;
+mod grow;
+mod poll;
+mod pool;
+mod register;
+mod release;
+mod reserves;
+mod state;
+mod status;
+
+pub(super) use backend::Backend;
+pub(super) use blocks::Resized;
+pub(super) use end::OwnedCache;
+pub(super) use pool::Shared;
+pub(super) use reserves::ReserveShape;
