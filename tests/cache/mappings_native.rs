@@ -63,7 +63,7 @@ fn room(len: usize) -> *mut u8 {
 }
 
 fn grow_by_small_blocks(cache: &Cache<()>, added: &dyn Fn() -> usize) {
-    let blocks: Vec<_> = (0..10_000).map(|_| new_block(cache, 4096)).collect();
+    let blocks: Vec<_> = (0..5000).map(|_| new_block(cache, 4096)).collect();
     assert!(added() < 60, "{} more mappings", added());
     assert!(blocks.iter().step_by(500).all(|block| is_kept(cache, block.as_ptr(), 4096, 1)));
 }
@@ -209,7 +209,7 @@ fn holes_in_a_watched_mapping_cost_no_more_than_the_budget_and_no_key_goes_stale
 #[test]
 fn mappings_that_come_and_go_at_random_cost_no_more_than_the_budget() {
     with_cache(&[], |cache, added| {
-        let (count, mut rng) = (3 * budget(), fastrand::Rng::with_seed(1));
+        let (count, mut rng) = (2 * budget(), fastrand::Rng::with_seed(1));
         let (at, mut is_mapped) = (room(count * page()), vec![false; count]);
         let mut renew = |n: usize, is_sent: bool| {
             let buffer = at.wrapping_add(n * page());

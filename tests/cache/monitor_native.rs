@@ -33,7 +33,7 @@ fn every_way_of_replacing_pages_gives_a_fresh_registration() {
         |at, spare| remap(map(spare, MIB), MIB, MIB, MOVE, at),
         |at, _| (remap(at, MIB, MIB / 2, 0, at), remap(at, MIB / 2, MIB, 0, at)).0,
     ];
-    let Some((nic, cache)) = monitored_mock() else { return };
+    let Some((nic, cache)) = monitored_mock_alone() else { return };
     for (index, change) in changes.into_iter().enumerate() {
         let at = map(vacant(), MIB);
         let old = touch(&cache, at, MIB);
@@ -46,7 +46,7 @@ fn every_way_of_replacing_pages_gives_a_fresh_registration() {
 
 #[test]
 fn discarding_a_part_while_another_is_held_keeps_the_held_key() {
-    let Some((nic, cache)) = monitored_mock() else { return };
+    let Some((nic, cache)) = monitored_mock_alone() else { return };
     let at = map(vacant(), 16 * page());
     let (old, held) = (touch(&cache, at, 16 * page()), hold(&cache, at, 4 * page()));
     let part = at.wrapping_add(8 * page());
@@ -60,8 +60,7 @@ fn discarding_a_part_while_another_is_held_keeps_the_held_key() {
 #[test]
 fn two_caches_both_hear_from_the_monitor_or_from_a_runtimes_hook() {
     static HOOK: Notifier = Notifier::new();
-    let nic = MockRegistrar::new("nic");
-    let Some(first) = monitored(nic.clone()) else { return };
+    let Some((nic, first)) = monitored_mock_alone() else { return };
     let watching = [first, monitored(nic.clone()).unwrap()];
     let hooked = [(); 2].map(|()| unsafe { cache::notified(nic.clone(), &HOOK) }.build().unwrap());
     for caches in [hooked, watching] {
@@ -76,7 +75,7 @@ fn two_caches_both_hear_from_the_monitor_or_from_a_runtimes_hook() {
 
 #[test]
 fn a_range_with_a_hole_is_an_error() {
-    let Some((nic, cache)) = monitored_mock() else { return };
+    let Some((nic, cache)) = monitored_mock_alone() else { return };
     let at = map(vacant(), 3 * page());
     unmap(at.wrapping_add(page()), page());
     for (first, count) in [(0, 3), (1, 1), (2, 2)] {
@@ -101,7 +100,7 @@ fn map_file(at: *mut u8, file: &File, flags: i32) -> *mut u8 {
 
 #[test]
 fn memory_that_a_file_can_change_is_registered_for_one_use() {
-    let Some((nic, cache)) = monitored_mock() else { return };
+    let Some((nic, cache)) = monitored_mock_alone() else { return };
     let (file, shared, mixed) = (memfd(MIB), vacant(), map(vacant(), 2 * MIB));
     assert!(try_map(shared, MIB, libc::MAP_SHARED | libc::MAP_ANON | libc::MAP_FIXED, -1));
     map_file(mixed.wrapping_add(MIB / 2), &file, libc::MAP_SHARED);
@@ -115,7 +114,7 @@ fn memory_that_a_file_can_change_is_registered_for_one_use() {
 
 #[test]
 fn shared_mappings_are_kept_after_the_opt_in() {
-    let Some((nic, _)) = monitored_mock() else { return };
+    let Some((nic, _)) = monitored_mock_alone() else { return };
     let cache = Cache::builder(nic).monitor(unsafe { Userfaultfd::private_and_shared() });
     let cache = cache.build().unwrap();
     let at = map_file(vacant(), &memfd(MIB), libc::MAP_SHARED);
@@ -175,7 +174,7 @@ fn a_registrar_that_rounds_beyond_the_callers_pages_gets_nothing_kept() {
 
 #[test]
 fn watching_does_not_split_a_mapping() {
-    let Some((_, cache)) = monitored_mock() else { return };
+    let Some((_, cache)) = monitored_mock_alone() else { return };
     let at = map(vacant(), MIB);
     (0..MIB).step_by(2 * page()).for_each(|offset| _ = touch(&cache, at.wrapping_add(offset), 1));
     // This fails over several mappings.
@@ -185,7 +184,7 @@ fn watching_does_not_split_a_mapping() {
 
 #[test]
 fn a_stack_is_kept_and_a_range_over_two_mappings_is_watched_in_both() {
-    let Some((_, cache)) = monitored_mock() else { return };
+    let Some((_, cache)) = monitored_mock_alone() else { return };
     let on_the_stack = [0_u8; 100];
     let key = *cache.acquire(&on_the_stack, LOCAL).unwrap().keys();
     assert_eq!(cache.lookup(&on_the_stack, LOCAL).unwrap().keys(), &key);

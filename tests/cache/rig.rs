@@ -97,6 +97,14 @@ pub fn alone(environment: &[(&str, &str)], body: impl FnOnce()) {
     assert!(output.status.success() && report.contains(" 1 passed"), "{}: {report}", output.status);
 }
 
+/// [`monitored_mock`] for a test that counts on hits, which other tests' events in flight could turn
+/// into misses. It runs the test [`alone`], and is `None` outside that process.
+pub fn monitored_mock_alone() -> Option<(MockRegistrar, Cache<MockKey>)> {
+    let mut made = None;
+    alone(&[], || made = monitored_mock());
+    made
+}
+
 /// Starts `body` in a forked child, which exits with 0 unless it panics.
 pub fn fork(body: impl FnOnce()) -> libc::pid_t {
     let child = unsafe { libc::fork() };

@@ -24,6 +24,9 @@ use crate::os;
 /// How long a hit waits for events in flight. Threads that unmap without a pause can keep some in
 /// flight for ever, and then registering afresh is quicker.
 const MOST_WAIT: Duration = Duration::from_micros(500);
+/// How long it waits for the reader to pass on events that it has read. That needs only a turn on a
+/// processor, and giving up sooner would make a busy machine lose a hit after most unmappings.
+const MOST_WAIT_FOR_READER: Duration = Duration::from_secs(1);
 
 /// The most events that one read takes.
 const BATCH: usize = 32;
@@ -67,10 +70,12 @@ impl Shared {
         }
         let round = self.rounds.load(SeqCst);
         while !round.is_multiple_of(2) && self.rounds.load(Acquire) == round {
-            if began.elapsed() > MOST_WAIT {
-                return false;
+            match began.elapsed() {
+                waited if waited > MOST_WAIT_FOR_READER => return false,
+                // Yielding does not make way for a thread of lower priority.
+                waited if waited > MOST_WAIT => thread::sleep(MOST_WAIT / 10),
+                _ => thread::yield_now(),
             }
-            thread::yield_now();
         }
         true
     }
