@@ -1,14 +1,21 @@
 //! The system calls behind sleeping and waking, and a quick test for a forked child.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering, fence};
 use std::time::Duration;
 
-use pinpool_core::shm::protocol::Signals;
+use pinpool_core::Error;
+use pinpool_core::shm::protocol::{self, Signals};
 
 use crate::os::{self, Process};
 
 const MEMBARRIER_GLOBAL_EXPEDITED: i32 = 1 << 1;
 const MEMBARRIER_REGISTER_GLOBAL_EXPEDITED: i32 = 1 << 2;
+
+#[cold]
+pub(super) fn os_error(what: &'static str, cause: &std::io::Error) -> Error {
+    os::error("shm", what, cause)
+}
 
 fn membarrier(command: i32) -> bool {
     // SAFETY: the call takes no pointer.
@@ -66,13 +73,13 @@ pub(super) fn current_node() -> u32 {
 
 /// The process that made something, for paths too hot for [`Process::is_current`].
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Home {
+pub(super) struct ForkGuard {
     word: &'static AtomicUsize,
     value: usize,
     process: Process,
 }
 
-impl Home {
+impl ForkGuard {
     pub(super) fn current() -> Self {
         static NEVER: AtomicUsize = AtomicUsize::new(0);
         let process = Process::current();
@@ -81,15 +88,29 @@ impl Home {
             None => Self { word: &NEVER, value: 1, process },
         }
     }
+}
 
+impl protocol::ForkGuard for ForkGuard {
     /// It may also be false in that process, on a kernel that wipes no pages at a fork.
     #[inline(always)]
-    pub(super) fn is_surely_current(&self) -> bool {
+    fn is_surely_current(&self) -> bool {
         self.word.load(Ordering::Relaxed) == self.value
     }
 
     #[inline]
-    pub(super) fn is_current(&self) -> bool {
+    fn is_current(&self) -> bool {
         self.is_surely_current() || self.process.is_current()
     }
+}
+
+/// The bytes of memory and swap.
+#[allow(clippy::unnecessary_cast, reason = "the fields are narrower on 32-bit targets")]
+pub(super) fn total_memory() -> u64 {
+    // SAFETY: zero is a valid `sysinfo`, and the call only writes it.
+    let (result, info) = unsafe {
+        let mut info: libc::sysinfo = std::mem::zeroed();
+        (libc::sysinfo(&mut info), info)
+    };
+    let units = info.totalram as u64 + info.totalswap as u64;
+    if result == 0 { units.saturating_mul(info.mem_unit.into()) } else { u64::MAX }
 }

@@ -4,12 +4,12 @@
 //! slot. An area exists from the moment its slot is set. Its chunks change owner afterwards, and
 //! whoever reclaims a seat finishes that first.
 
-use super::Damage;
 use super::atomic_bytes::AtomicBytes;
 use super::chunks::{Claims, KEPT};
+use super::errors::{Damage, error};
 use super::header::DIRECTORY;
-use super::protocol::step;
-use super::span::Span;
+use super::shared_bytes::SharedBytes;
+use super::step::step;
 use super::view::View;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::{Error, ErrorKind};
@@ -42,7 +42,7 @@ impl View {
     pub fn add_area(
         &self,
         claims: &mut Claims,
-        claimed: Span,
+        claimed: SharedBytes,
         name: &[u8],
         len: usize,
     ) -> Result<AtomicBytes, Error> {
@@ -51,8 +51,7 @@ impl View {
         claimed.word(8).store(name.len() as u32, Relaxed);
         claimed.part(NAME, MAX_AREA_NAME).write(name);
         let entry = self.chunks_of(claimed).start as u32 + 1;
-        let mut outcome = Err(Error::new(ErrorKind::Exhausted, "the region has too many areas")
-            .with_backend("shm")
+        let mut outcome = Err(error(ErrorKind::Exhausted, "the region has too many areas")
             .with_count_limit("the most", SLOTS));
         for slot in 0..SLOTS {
             let slot = self.bytes().word(DIRECTORY + 4 * slot);
@@ -77,7 +76,7 @@ impl View {
         self.entries().filter_map(|entry| self.labelled(entry)).for_each(|a| self.keep(a, seat));
     }
 
-    fn keep(&self, area: Span, seat: usize) {
+    fn keep(&self, area: SharedBytes, seat: usize) {
         for chunk in self.chunks_of(area).filter(|&chunk| self.belongs_to(chunk, seat)) {
             self.owner(chunk).store(KEPT, Relaxed);
             step("area: chunk kept");
@@ -90,7 +89,7 @@ impl View {
     }
 
     /// An area with its label.
-    fn labelled(&self, entry: u32) -> Option<Span> {
+    fn labelled(&self, entry: u32) -> Option<SharedBytes> {
         let start = self.at_chunk(entry - 1)?;
         start.get(0, start.load_wide(0).checked_add(LABEL_LEN as u64)?)
     }

@@ -1,6 +1,6 @@
 //! Shared bytes that no protocol orders, so that threads may copy to and from them at once.
 
-use super::span::Span;
+use super::shared_bytes::SharedBytes;
 use crate::sync::atomic::Ordering::Relaxed;
 
 /// Bytes that are accessed only as whole 32-bit atomic words, since atomics of different sizes may
@@ -8,7 +8,7 @@ use crate::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Copy, Debug)]
 pub struct AtomicBytes {
     /// The bytes, and the rest of their last word.
-    words: Span,
+    words: SharedBytes,
     len: usize,
 }
 
@@ -20,13 +20,13 @@ fn split(offset: usize, len: usize) -> (usize, usize) {
 
 impl AtomicBytes {
     /// The first `len` bytes of `room`, which is whole words.
-    pub(super) fn new(room: Span, len: usize) -> Self {
+    pub(super) fn new(room: SharedBytes, len: usize) -> Self {
         Self { words: room.part(0, len.next_multiple_of(4)), len }
     }
 
     /// Where the bytes are.
     #[inline]
-    pub fn range(&self) -> Span {
+    pub fn place(&self) -> SharedBytes {
         self.words.part(0, self.len)
     }
 

@@ -1,10 +1,10 @@
 //! A seat's bell: how peers get the attention of an endpoint that is asleep or looking elsewhere.
 //!
 //! Every change of the bell's word is a read-modify-write, so going to sleep and ringing cannot
-//! miss each other. Rings spare their users that cost with a `Call`.
+//! miss each other. A ring's `WakeFlag` avoids that cost while the other end is polling.
 
-use super::protocol::step;
-use super::span::{Span, Word};
+use super::shared_bytes::{SharedBytes, Word};
+use super::step::step;
 use crate::sync::atomic::AtomicU32;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
@@ -22,7 +22,7 @@ pub struct Signals {
 #[derive(Clone, Copy, Debug)]
 pub struct Bell {
     word: Word,
-    callers: Span,
+    callers: SharedBytes,
     signals: Signals,
 }
 
@@ -36,7 +36,7 @@ impl Bell {
     /// A seat or a link has changed its state.
     pub const ROSTER: u32 = 8;
 
-    pub(super) fn new(word: Word, callers: Span, signals: Signals) -> Self {
+    pub(super) fn new(word: Word, callers: SharedBytes, signals: Signals) -> Self {
         Self { word, callers, signals }
     }
 
@@ -97,16 +97,16 @@ pub(super) fn ones(mut bits: u32) -> impl Iterator<Item = usize> {
 /// A flag by which one end of a ring says that it has stopped polling, and wants its bell rung.
 ///
 /// The listener raises it, issues the platform's barrier, and looks at the ring once more. The
-/// other end writes to the ring and then reads the flag. The barrier orders that write and that
-/// read from afar, so the busy end needs no fence.
+/// other end writes to the ring and then reads the flag. The barrier acts as a fence between that
+/// write and that read, so the busy end needs no fence.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Call {
+pub(super) struct WakeFlag {
     flag: Word,
     /// 1 if this process has no barrier: the flag then stays raised, or is taken to be.
     always: u32,
 }
 
-impl Call {
+impl WakeFlag {
     pub(super) fn new(flag: Word, bell: &Bell) -> Self {
         Self { flag, always: u32::from(!bell.signals.barrier) }
     }
@@ -118,7 +118,7 @@ impl Call {
     /// Whether the write just made must be followed by ringing.
     #[inline]
     pub(super) fn is_raised(&self) -> bool {
-        // Loom has no barrier from afar, so this side takes its half of it.
+        // Loom has no asymmetric barrier, so this side issues a fence in its place.
         #[cfg(loom)]
         if self.always == 0 && MODELS_BARRIERS.get() {
             loom::sync::atomic::fence(SeqCst);

@@ -4,9 +4,9 @@ use core::fmt;
 use core::ops::Range;
 
 use super::header::placements;
-use super::protocol::step;
 use super::seats::PeerId;
-use super::span::Span;
+use super::shared_bytes::SharedBytes;
+use super::step::step;
 use super::view::View;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::tables::TableVec;
@@ -47,7 +47,13 @@ impl Claims {
 
     /// Claims the first run of chunks that holds `len` bytes, not 0, at a multiple of `align`,
     /// looking first among those bound to `node`.
-    pub fn claim(&mut self, view: &View, len: usize, align: usize, node: u32) -> Option<Span> {
+    pub fn claim(
+        &mut self,
+        view: &View,
+        len: usize,
+        align: usize,
+        node: u32,
+    ) -> Option<SharedBytes> {
         let near = placements(view.bytes()).filter(|run| run.node == node);
         let near = near.map(|run| run.start as usize..view.chunks().min(run.end as usize));
         near.chain(core::iter::once(0..view.chunks())).find_map(|among| {
@@ -70,7 +76,7 @@ impl Claims {
         len: usize,
         align: usize,
         contended: &mut bool,
-    ) -> Option<Span> {
+    ) -> Option<SharedBytes> {
         let (heap, size) = (view.heap(), view.header().chunk_size);
         while among.start < among.end {
             let address = (heap.addr() + among.start * size).checked_next_multiple_of(align)?;
@@ -102,8 +108,8 @@ impl Claims {
     }
 
     /// Frees what [`claim`](Self::claim) gave.
-    pub fn release(&mut self, view: &View, span: Span) {
-        self.give_back(view, view.chunks_of(span));
+    pub fn release(&mut self, view: &View, bytes: SharedBytes) {
+        self.give_back(view, view.chunks_of(bytes));
     }
 
     fn give_back(&mut self, view: &View, run: Range<usize>) {

@@ -1,4 +1,5 @@
 //! Copying to and from shared bytes, without the two costs of the C library's `memcpy`.
+#![allow(unsafe_code)]
 
 /// Copies `len` bytes between ranges that do not overlap.
 ///
@@ -22,7 +23,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// Copies `N` to twice `N` bytes.
 #[inline(always)]
 unsafe fn copy_ends<const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `N` is at most `len`, so both copies stay inside the two ranges.
     unsafe {
         to.copy_from_nonoverlapping(from, N);
         to.add(len - N).copy_from_nonoverlapping(from.add(len - N), N);
@@ -36,10 +37,10 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     if (1..64).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
         && std::is_x86_feature_detected!("avx")
     {
-        // SAFETY: the caller's promise, and the CPU has the feature.
+        // SAFETY: both ranges hold `len` bytes, over 64, and the CPU has the feature.
         return unsafe { copy_with_avx(from, to, len) };
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: both ranges hold `len` bytes, and do not overlap.
     unsafe { to.copy_from_nonoverlapping(from, len) }
 }
 

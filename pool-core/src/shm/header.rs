@@ -1,8 +1,8 @@
 //! The first page of a region: what it is, and the few numbers from which its layout follows.
 
-use super::Damage;
-use super::protocol::step;
-use super::span::Span;
+use super::errors::{Damage, error};
+use super::shared_bytes::SharedBytes;
+use super::step::step;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::{Error, ErrorKind};
 
@@ -59,26 +59,22 @@ fn checksum(fields: &[u32]) -> u32 {
     fields.iter().fold(0x811c_9dc5, |sum, field| (sum ^ field).wrapping_mul(0x0100_0193))
 }
 
-fn refusal(kind: ErrorKind, why: &'static str) -> Error {
-    Error::new(kind, why).with_backend("shm")
-}
-
 impl Header {
     /// Says what is wrong with the settings.
     pub fn check(&self) -> Result<(), Error> {
         if !(1..=MAX_SEATS).contains(&self.seats) {
-            return Err(refusal(ErrorKind::InvalidArgument, "the number of seats is out of range")
+            return Err(error(ErrorKind::InvalidArgument, "the number of seats is out of range")
                 .with_count_limit("the most", MAX_SEATS));
         }
         if !self.chunk_size.is_power_of_two() || !(4096..=1 << 30).contains(&self.chunk_size) {
             let why = "the chunk size is not a power of two from 4 KiB to 1 GiB";
-            return Err(refusal(ErrorKind::InvalidArgument, why).with_request(self.chunk_size));
+            return Err(error(ErrorKind::InvalidArgument, why).with_request(self.chunk_size));
         }
         Ok(())
     }
 
     /// Makes a region of `bytes`, which are all zero.
-    pub fn write(&self, bytes: Span, placements: &[Placement]) {
+    pub fn write(&self, bytes: SharedBytes, placements: &[Placement]) {
         bytes.word(0).store(MAGIC[0], Relaxed);
         bytes.word(4).store(MAGIC[1], Relaxed);
         bytes.word(VERSION).store(LAYOUT_VERSION, Relaxed);
@@ -106,13 +102,13 @@ impl Header {
     }
 
     /// Reads the header from the first bytes of something that is `len` bytes long.
-    pub fn read(bytes: Span, len: u64) -> Result<Self, Error> {
+    pub fn read(bytes: SharedBytes, len: u64) -> Result<Self, Error> {
         let word = |at: usize| if at + 4 <= bytes.len() { bytes.word(at).load(Acquire) } else { 0 };
         let ready = word(READY);
         let magic = [word(0), word(4)];
         let begun = magic == MAGIC;
         if !begun && (magic != [0, 0] || ready != 0 || (1..8).contains(&len)) {
-            return Err(refusal(ErrorKind::Incompatible, "this is not a pinpool region"));
+            return Err(error(ErrorKind::Incompatible, "this is not a pinpool region"));
         }
         let truncated = |needed: u64| {
             Error::from(Damage("the region is truncated"))
@@ -123,9 +119,9 @@ impl Header {
             return Err(truncated(HEADER_LEN as u64));
         }
         if ready == 0 {
-            return Err(refusal(ErrorKind::NotReady, "the region is only half made"));
+            return Err(error(ErrorKind::NotReady, "the region is only half made"));
         }
-        let newer = |why| refusal(ErrorKind::Incompatible, why).with_cure("upgrade pinpool");
+        let newer = |why| error(ErrorKind::Incompatible, why).with_cure("upgrade pinpool");
         let version = word(VERSION);
         if version != LAYOUT_VERSION {
             return Err(newer("the region has another layout version")
@@ -152,7 +148,7 @@ impl Header {
 }
 
 /// The runs bound to nodes. They are hints: the caller clamps them.
-pub(super) fn placements(bytes: Span) -> impl Iterator<Item = Placement> {
+pub(super) fn placements(bytes: SharedBytes) -> impl Iterator<Item = Placement> {
     (0..MAX_PLACEMENTS)
         .map(move |index| {
             let field = |at| bytes.word(PLACEMENTS + 12 * index + at).load(Relaxed);

@@ -3,17 +3,17 @@
 //! A ring lies in its sender's chunks. Until the receiver is done or gone they are not reclaimed,
 //! which keeps a dead sender's last messages and its loans intact.
 
-use super::Damage;
-use super::protocol::step;
+use super::errors::Damage;
 use super::ring::{self, CONTROL_LEN, Ends, Reader, Writer};
 use super::seats::{PeerId, Standing};
-use super::span::Span;
+use super::shared_bytes::SharedBytes;
+use super::step::step;
 use super::view::View;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 impl View {
     /// Makes `claimed` the ring from `me` to `peer`.
-    pub fn offer_ring(&self, me: PeerId, peer: PeerId, claimed: Span) -> Writer {
+    pub fn offer_ring(&self, me: PeerId, peer: PeerId, claimed: SharedBytes) -> Writer {
         let writer = Writer::new(claimed, self.ends(me, peer), peer);
         let (addressee, chunk) = self.offer(me.seat(), peer.seat());
         chunk.store(self.chunks_of(claimed).start as u32, Relaxed);
@@ -45,11 +45,11 @@ impl View {
     }
 
     /// Whether `receiver` will never again touch `ring`, or anything sent through it.
-    pub fn is_done(&self, receiver: PeerId, ring: Span) -> bool {
+    pub fn is_done(&self, receiver: PeerId, ring: SharedBytes) -> bool {
         // The standing is read first: a receiver takes rings up only while it is open.
-        match (self.standing(receiver), ring::grip(ring)) {
+        match (self.standing(receiver), ring::reader_state(ring)) {
             (Standing::Gone, _) | (_, ring::DONE) => true,
-            (standing, grip) => standing == Standing::Closed && grip != ring::HELD,
+            (standing, reader_state) => standing == Standing::Closed && reader_state != ring::HELD,
         }
     }
 
@@ -73,7 +73,7 @@ impl View {
         }
     }
 
-    fn ring_at(&self, chunk: u32, sender: PeerId) -> Option<Span> {
+    fn ring_at(&self, chunk: u32, sender: PeerId) -> Option<SharedBytes> {
         let start = self.at_chunk(chunk)?;
         let ring = start.get(0, ring::stated_len(start, sender)?.into())?;
         (ring.len() >= CONTROL_LEN + ring::MIN_DATA_LEN).then_some(ring)

@@ -2,8 +2,7 @@
 
 extern crate std;
 
-use core::ptr::NonNull;
-use std::{boxed::Box, vec};
+use std::vec;
 
 use loom::sync::atomic::fence;
 use loom::thread::{self, yield_now};
@@ -11,13 +10,11 @@ use loom::thread::{self, yield_now};
 use super::bell::{Bell, Signals};
 use super::ring::{Body, CONTROL_LEN, Ends, Part, Reader, Writer};
 use super::seats::PeerId;
-use super::span::Span;
+use super::shared_bytes::SharedBytes;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-fn memory(len: usize) -> Span {
-    let words = Box::leak(vec![0u32; len / 4].into_boxed_slice());
-    // SAFETY: the words are never freed.
-    unsafe { Span::new(NonNull::from(words).cast(), len) }
+fn memory(len: usize) -> SharedBytes {
+    SharedBytes::from_static(vec![0; len / 4].leak())
 }
 
 /// Waking is not modelled: a test checks that the bell shows it to be due.
@@ -27,16 +24,16 @@ fn bell(barrier: bool) -> Bell {
 }
 
 /// A ring with two slots for 8-byte messages, and the bells that its two ends ring.
-fn ring(seat: u32, to_receiver: Bell, to_sender: Bell) -> (Writer, Reader, Span) {
+fn ring(seat: u32, to_receiver: Bell, to_sender: Bell) -> (Writer, Reader, SharedBytes) {
     let (ring, heap, state) = (memory(CONTROL_LEN + 48), memory(8), memory(4).word(0));
     let ends = |bell| Ends { me: PeerId::from_bits(seat), heap, bell, state };
     let writer = Writer::new(ring, ends(to_receiver), PeerId::from_bits(0));
     (writer, Reader::new(ring, ends(to_sender)), heap)
 }
 
-fn polled_ring(seat: u32) -> (Writer, Reader, Span) {
+fn polled_ring(seat: u32) -> (Writer, Reader, SharedBytes) {
     let (writer, reader, heap) = ring(seat, bell(true), bell(true));
-    reader.set_call(false);
+    reader.set_wake_flag(false);
     (writer, reader, heap)
 }
 
@@ -121,7 +118,7 @@ fn a_lent_buffer_is_rewritten_only_after_its_return() {
                 while !receive(&mut reader, 7) {
                     yield_now();
                 }
-                if by_reader { reader.give_back(0) } else { reader.receipt().give_back(0) }
+                if by_reader { reader.give_back(0) } else { reader.return_path().give_back(0) }
             });
             heap.write(&payload(7));
             assert_eq!(writer.lend(7, heap), Some(0));
@@ -155,9 +152,9 @@ fn each_mix_of_barriers(test: fn(bool, Bell, Bell)) {
 fn a_receiver_that_falls_asleep_sees_the_message_or_is_rung() {
     each_mix_of_barriers(|has_barrier, own, theirs| {
         let (mut writer, mut reader, _) = ring(1, theirs, bell(has_barrier));
-        reader.set_call(false);
+        reader.set_wake_flag(false);
         let sender = thread::spawn(move || send(&mut writer, 0));
-        reader.set_call(true);
+        reader.set_wake_flag(true);
         if has_barrier {
             fence(SeqCst);
         }
@@ -178,7 +175,7 @@ fn a_sender_that_falls_asleep_sees_the_credit_or_is_rung() {
         let (mut writer, mut reader, _) = ring(1, bell(has_barrier), theirs);
         send(&mut writer, 0);
         let receiver = thread::spawn(move || assert!(receive(&mut reader, 0)));
-        writer.set_call(true);
+        writer.set_wake_flag(true);
         if has_barrier {
             fence(SeqCst);
         }

@@ -7,8 +7,9 @@
 use core::fmt;
 
 use super::bell::Bell;
-use super::protocol::step;
-use super::view::{CALLERS, FAREWELLS, MAX_MESSAGE, View};
+use super::errors::error;
+use super::step::step;
+use super::view::{CALLERS, CLOSED_BITS, MAX_MESSAGE, View};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::{Error, ErrorKind};
 
@@ -150,9 +151,9 @@ impl View {
                 step("join: alive");
                 let incarnation = (word >> SEAT_BITS) % (u32::MAX >> SEAT_BITS) + 1;
                 let me = PeerId(incarnation << SEAT_BITS | seat as u32);
-                self.record(seat).word(FAREWELLS).fetch_and(!farewell_bit(me), Relaxed);
+                self.record(seat).word(CLOSED_BITS).fetch_and(!closed_bit(me), Relaxed);
                 // A later release may give these words a meaning, and takes 0 for "not known".
-                let spare = (FAREWELLS + 4..CALLERS).step_by(4);
+                let spare = (CLOSED_BITS + 4..CALLERS).step_by(4);
                 spare.for_each(|at| self.record(seat).word(at).store(0, Relaxed));
                 self.state(seat).store(me.in_state(JOINED), Release);
                 step("join: seated");
@@ -161,8 +162,7 @@ impl View {
             locks.unlock(claim_byte(seat));
             alive.transpose()?;
         }
-        Err(Error::new(ErrorKind::Exhausted, "every seat in the region is taken")
-            .with_backend("shm")
+        Err(error(ErrorKind::Exhausted, "every seat in the region is taken")
             .with_count_limit("the number of seats", self.header().seats)
             .with_cure("create it with more, or let survivors finish with what the dead sent"))
     }
@@ -183,7 +183,7 @@ impl View {
 
     /// Ends the endpoint of `me`.
     pub fn close(&self, me: PeerId) {
-        self.record(me.seat()).word(FAREWELLS).fetch_or(farewell_bit(me), Relaxed);
+        self.record(me.seat()).word(CLOSED_BITS).fetch_or(closed_bit(me), Relaxed);
         self.state(me.seat()).store(me.in_state(CLOSED), Release);
         step("leave: closed");
         self.announce(me);
@@ -191,8 +191,8 @@ impl View {
 
     /// Whether a peer that is no longer open closed its endpoint itself. A seat remembers this for
     /// its last 32 tenures.
-    pub fn said_farewell(&self, peer: PeerId) -> bool {
-        self.record(peer.seat()).word(FAREWELLS).load(Relaxed) & farewell_bit(peer) != 0
+    pub fn closed_itself(&self, peer: PeerId) -> bool {
+        self.record(peer.seat()).word(CLOSED_BITS).load(Relaxed) & closed_bit(peer) != 0
     }
 
     /// Gives the seat up. What it owns comes back as soon as no one needs it.
@@ -262,6 +262,6 @@ impl View {
     }
 }
 
-fn farewell_bit(peer: PeerId) -> u32 {
+fn closed_bit(peer: PeerId) -> u32 {
     1 << (peer.incarnation() % 32)
 }

@@ -1,42 +1,42 @@
 //! Where each table of a region lies. One process computes this once, from a checked header.
 
 use super::bell::{Bell, Signals};
+use super::errors::{error, invalid};
 use super::header::{HEADER_LEN, Header};
-use super::span::{Span, Word};
+use super::shared_bytes::{SharedBytes, Word};
 use crate::{Error, ErrorKind};
 
 /// A seat's record holds its bell, then these words, then the bell's bitmap of callers.
 pub(super) const MAX_MESSAGE: usize = 128;
-pub(super) const FAREWELLS: usize = 132;
+pub(super) const CLOSED_BITS: usize = 132;
 pub(super) const CALLERS: usize = 256;
 
 /// One process's view of a region.
 #[derive(Clone, Copy, Debug)]
 pub struct View {
     header: Header,
-    bytes: Span,
+    bytes: SharedBytes,
     /// A word for each seat: its incarnation and state.
-    states: Span,
-    records: Span,
+    states: SharedBytes,
+    records: SharedBytes,
     record_len: usize,
     /// Two words for each receiver and sender: for whom the sender made a ring, and where.
-    offers: Span,
+    offers: SharedBytes,
     /// A word for each chunk: its owner.
-    owners: Span,
-    heap: Span,
+    owners: SharedBytes,
+    heap: SharedBytes,
     signals: Signals,
 }
 
 impl View {
     /// Lays the tables out over `bytes`, which hold `header.size` bytes or more.
-    pub fn new(bytes: Span, header: Header, signals: Signals) -> Result<Self, Error> {
+    pub fn new(bytes: SharedBytes, header: Header, signals: Signals) -> Result<Self, Error> {
         header.check()?;
         let (seats, chunk) = (header.seats as u64, header.chunk_size as u64);
         let record_len = CALLERS as u64 + seats.div_ceil(1024) * 128;
         let most_chunks = header.size / chunk;
         if most_chunks > u64::from(u32::MAX >> 1) {
-            return Err(Error::new(ErrorKind::TooLarge, "the region has too many chunks")
-                .with_backend("shm")
+            return Err(error(ErrorKind::TooLarge, "the region has too many chunks")
                 .with_cure("raise the chunk size"));
         }
         let mut end = HEADER_LEN as u64;
@@ -49,8 +49,7 @@ impl View {
         let heap = end.next_multiple_of(chunk);
         let bytes = bytes.get(0, header.size).filter(|_| heap + chunk <= header.size);
         let Some(bytes) = bytes else {
-            return Err(Error::invalid("the region is too small for its tables and one chunk")
-                .with_backend("shm")
+            return Err(invalid("the region is too small for its tables and one chunk")
                 .with_request(header.size.try_into().unwrap_or(usize::MAX))
                 .with_limit("the least", (heap + chunk).try_into().unwrap_or(usize::MAX))
                 .with_cure("make it larger, or give it fewer seats"));
@@ -77,13 +76,13 @@ impl View {
 
     /// The whole region.
     #[inline]
-    pub fn bytes(&self) -> Span {
+    pub fn bytes(&self) -> SharedBytes {
         self.bytes
     }
 
     /// All the chunks.
     #[inline]
-    pub fn heap(&self) -> Span {
+    pub fn heap(&self) -> SharedBytes {
         self.heap
     }
 
@@ -104,7 +103,7 @@ impl View {
         self.states.word(4 * seat)
     }
 
-    pub(super) fn record(&self, seat: usize) -> Span {
+    pub(super) fn record(&self, seat: usize) -> SharedBytes {
         self.records.part(seat * self.record_len, self.record_len)
     }
 
@@ -120,14 +119,14 @@ impl View {
     }
 
     /// The heap from a chunk on, for a chunk number read from shared memory.
-    pub(super) fn at_chunk(&self, chunk: u32) -> Option<Span> {
+    pub(super) fn at_chunk(&self, chunk: u32) -> Option<SharedBytes> {
         let chunk = chunk as usize;
         (chunk < self.chunks()).then(|| self.heap.rest(chunk * self.header.chunk_size))
     }
 
-    /// The chunks that `span`, a part of the heap, touches.
-    pub(super) fn chunks_of(&self, span: Span) -> core::ops::Range<usize> {
-        let (start, size) = (span.addr() - self.heap.addr(), self.header.chunk_size);
-        start / size..(start + span.len()).div_ceil(size)
+    /// The chunks that `bytes`, a part of the heap, touches.
+    pub(super) fn chunks_of(&self, bytes: SharedBytes) -> core::ops::Range<usize> {
+        let (start, size) = (bytes.addr() - self.heap.addr(), self.header.chunk_size);
+        start / size..(start + bytes.len()).div_ceil(size)
     }
 }

@@ -1,52 +1,13 @@
-//! An endpoint's settings, and what it reports of them.
+//! An endpoint's settings.
 
 use std::time::Duration;
 
-use pinpool_core::shm::protocol::{MAX_LOANS, Writer};
+use pinpool_core::shm::protocol::Settings;
 use pinpool_core::{Error, Shared};
 
-use super::Endpoint;
-use crate::shm::{Region, invalid};
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Settings {
-    pub(super) ring_size: usize,
-    inline_limit: usize,
-    pub(super) eager_limit: usize,
-    pub(super) max_fragment: usize,
-    pub(super) max_message: usize,
-    pub(super) initial_fragments: usize,
-    pub(super) fragment_step: usize,
-    pub(super) max_fragments: usize,
-    pub(super) return_after: usize,
-    pub(super) max_pending: usize,
-    pub(super) max_pending_bytes: usize,
-    pub(super) spin: Duration,
-    pub(super) probe_interval: Duration,
-    latency: Duration,
-    priority: i32,
-}
-
-/// What an endpoint can do, for a runtime that chooses among transports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[non_exhaustive]
-pub struct EndpointInfo {
-    /// The longest message that travels in the ring itself.
-    pub inline_limit: usize,
-    /// The longest that travels in one eager fragment.
-    pub eager_limit: usize,
-    /// The longest that travels in one fragment of any kind, and the size of a pipeline's pieces.
-    pub max_fragment: usize,
-    /// The longest that this endpoint takes, unless it is handed over.
-    pub max_message: usize,
-    /// The most buffers that can be on loan to one peer.
-    pub max_loans: usize,
-    /// The nominal time that a small message takes. It is a setting, not a measurement.
-    pub latency: Duration,
-    /// The rank among transports, higher being better. It is a setting.
-    pub priority: i32,
-}
+use super::handle::Endpoint;
+use super::info::Options;
+use crate::shm::region::Region;
 
 /// The settings of a new [`Endpoint`]. Peers need not agree on any of them.
 #[derive(Debug)]
@@ -54,30 +15,19 @@ pub struct EndpointInfo {
 pub struct EndpointBuilder<M = Shared> {
     region: Region<M>,
     settings: Settings,
+    options: Options,
+}
+
+impl<M> Endpoint<M> {
+    /// Starts an endpoint in the seat of `region`.
+    pub fn builder(region: &Region<M>) -> EndpointBuilder<M> {
+        let (spin, latency) = (Duration::from_micros(20), Duration::from_nanos(100));
+        let options = Options { spin, latency, priority: 100 };
+        EndpointBuilder { region: region.clone(), settings: Settings::default(), options }
+    }
 }
 
 impl<M> EndpointBuilder<M> {
-    pub(super) fn new(region: &Region<M>) -> Self {
-        let settings = Settings {
-            ring_size: 32 << 10,
-            inline_limit: 512,
-            eager_limit: 8 << 10,
-            max_fragment: 64 << 10,
-            max_message: 1 << 30,
-            initial_fragments: 8,
-            fragment_step: 8,
-            max_fragments: 128,
-            return_after: 4 << 10,
-            max_pending: 1024,
-            max_pending_bytes: 16 << 20,
-            spin: Duration::from_micros(20),
-            probe_interval: Duration::from_millis(100),
-            latency: Duration::from_nanos(100),
-            priority: 100,
-        };
-        Self { region: region.clone(), settings }
-    }
-
     /// The size of the ring to each peer that this endpoint sends to, from 4 KiB to 256 MiB, and
     /// rounded up to whole chunks. The default is 32 KiB, which holds about 500 short messages.
     pub fn ring_size(mut self, bytes: usize) -> Self {
@@ -152,7 +102,7 @@ impl<M> EndpointBuilder<M> {
 
     /// How long a wait polls before it sleeps. The default is 20 µs.
     pub fn spin(mut self, time: Duration) -> Self {
-        self.settings.spin = time;
+        self.options.spin = time;
         self
     }
 
@@ -165,56 +115,19 @@ impl<M> EndpointBuilder<M> {
 
     /// The latency to [report](Endpoint::info). The default is 100 ns.
     pub fn latency(mut self, time: Duration) -> Self {
-        self.settings.latency = time;
+        self.options.latency = time;
         self
     }
 
     /// The priority to [report](Endpoint::info). The default is 100.
     pub fn priority(mut self, priority: i32) -> Self {
-        self.settings.priority = priority;
+        self.options.priority = priority;
         self
     }
 
     /// Takes the region's seat if it has none, and opens it to peers. A seat has one endpoint in
     /// its life: [`Region::reopen`] gives another.
     pub fn build(self) -> Result<Endpoint<M>, Error> {
-        self.settings.check()?;
-        Endpoint::with(&self.region, self.settings)
-    }
-}
-
-impl Settings {
-    fn check(&self) -> Result<(), Error> {
-        let interval = Duration::from_millis(1)..=Duration::from_secs(3600);
-        let (eager, counts) = (self.eager_limit, self.initial_fragments);
-        let rules = [
-            ((4 << 10..=256 << 20).contains(&self.ring_size), "ring_size is not 4 KiB to 256 MiB"),
-            (eager > 0, "eager_limit is 0"),
-            (eager <= self.max_fragment, "eager_limit is above max_fragment"),
-            (self.max_fragment <= 1 << 30, "max_fragment is above 1 GiB"),
-            (u32::try_from(self.max_message).is_ok(), "max_message is not below 4 GiB"),
-            (self.fragment_step > 0, "fragment_step is 0"),
-            (counts <= self.max_fragments, "initial_fragments is above max_fragments"),
-            (interval.contains(&self.probe_interval), "probe_interval is not 1 ms to an hour"),
-        ];
-        rules
-            .into_iter()
-            .try_for_each(|(holds, why)| if holds { Ok(()) } else { Err(invalid(why)) })
-    }
-
-    pub(super) fn inline_limit(&self) -> usize {
-        self.inline_limit.min(self.eager_limit).min(Writer::max_inline(self.ring_size))
-    }
-
-    pub(super) fn info(&self) -> EndpointInfo {
-        EndpointInfo {
-            inline_limit: self.inline_limit(),
-            eager_limit: self.eager_limit,
-            max_fragment: self.max_fragment,
-            max_message: self.max_message,
-            max_loans: MAX_LOANS,
-            latency: self.latency,
-            priority: self.priority,
-        }
+        Endpoint::new(&self.region, self.settings, self.options)
     }
 }

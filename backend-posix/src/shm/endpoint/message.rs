@@ -1,107 +1,129 @@
-//! What a receiver gets: a message for the moment, or a loan to keep.
+//! The shared bytes that a program holds: a message, a loan, or a fragment to fill.
+#![allow(unsafe_code)]
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
 
-use pinpool_core::shm::protocol::{Bell, Reader, Receipt, Span};
-use pinpool_core::{Host, Shared};
+use pinpool_core::shm::{PeerId, protocol};
+use pinpool_core::{Error, Host, Shared};
 
-use crate::shm::{Attachment, PeerId, access};
+use crate::shm::region::Attachment;
 
-/// Keeps a sender's memory from being reclaimed. The ring's reader has one, and so has each loan.
-#[derive(Debug)]
-pub(super) struct Hold {
-    pub(super) attachment: Arc<Attachment>,
-    pub(super) receipt: Receipt,
-    /// Our own, so that the endpoint looks for a seat to reclaim afterwards.
-    pub(super) bell: Bell,
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if self.attachment.home.is_current() {
-            self.receipt.finish();
-            self.bell.ring(Bell::ROSTER);
+macro_rules! reading_methods {
+    () => {
+        /// The length in bytes.
+        #[inline]
+        pub fn len(&self) -> usize {
+            self.0.bytes().len()
         }
-    }
-}
 
-/// Where a message's bytes are.
-pub(super) enum Place<'a> {
-    /// In the sender's ring or fragment.
-    Shared,
-    /// Put together from pieces.
-    Private(&'a mut Vec<u8>),
-    Lent(Borrowed<'a>),
-}
-
-/// A loan that goes back with its message.
-pub(super) struct Borrowed<'a> {
-    pub(super) reader: &'a mut Reader,
-    pub(super) hold: &'a Arc<Hold>,
-    pub(super) slot: usize,
-}
-
-impl Drop for Borrowed<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if self.hold.attachment.home.is_current() {
-            self.reader.give_back(self.slot);
+        /// Whether the length is zero.
+        #[inline]
+        pub fn is_empty(&self) -> bool {
+            self.0.bytes().is_empty()
         }
-    }
+
+        /// The first byte.
+        #[inline]
+        pub fn as_ptr(&self) -> *const u8 {
+            self.0.bytes().as_ptr().as_ptr()
+        }
+
+        /// Fills `to` with the bytes at `offset`, or fails if there are too few.
+        #[inline]
+        pub fn copy_to_slice(&self, offset: usize, to: &mut [u8]) -> Result<(), Error> {
+            self.0.bytes().range(offset, to.len()).map(|from| from.read(to))
+        }
+
+        /// Copies the bytes into a new vector.
+        pub fn to_vec(&self) -> Vec<u8> {
+            let mut vec = Vec::with_capacity(self.len());
+            self.0.bytes().append_to(&mut vec);
+            vec
+        }
+    };
+}
+
+macro_rules! writing_methods {
+    () => {
+        /// The first byte, for writing.
+        #[inline]
+        pub fn as_mut_ptr(&mut self) -> *mut u8 {
+            self.0.bytes().as_ptr().as_ptr()
+        }
+
+        /// Overwrites the bytes at `offset`, or fails if there are too few.
+        #[inline]
+        pub fn write_at(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
+            self.0.bytes().range(offset, from.len()).map(|to| to.write(from))
+        }
+    };
+}
+
+/// References to the bytes, for a region whose peers are trusted.
+macro_rules! deref_if_trusted {
+    ($type:ty) => {
+        impl std::ops::Deref for $type {
+            type Target = [u8];
+
+            #[inline]
+            fn deref(&self) -> &[u8] {
+                // SAFETY: the bytes are initialised, and `self` keeps them mapped. The caller of
+                // `Region::trust_peers` vouched that no peer writes them meanwhile.
+                unsafe { std::slice::from_raw_parts(self.as_ptr(), self.0.bytes().len()) }
+            }
+        }
+    };
+    (mut $type:ty) => {
+        deref_if_trusted!($type);
+
+        impl std::ops::DerefMut for $type {
+            #[inline]
+            fn deref_mut(&mut self) -> &mut [u8] {
+                // SAFETY: the protocol gives these mapped bytes to `self` alone, and peers are trusted
+                // to keep to it.
+                unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr(), self.0.bytes().len()) }
+            }
+        }
+    };
 }
 
 /// A whole message, to be read before the endpoint is used again.
 ///
 /// Unless it came in pieces it is still in the sender's memory, so reading it is its only copy.
-pub struct Message<'a, M = Shared> {
-    bytes: Span,
-    sender: PeerId,
-    tag: u8,
-    place: Place<'a>,
-    memory: PhantomData<fn() -> M>,
-}
+pub struct Message<'a, M = Shared>(protocol::Message<'a, Attachment>, PhantomData<fn() -> M>);
 
 impl<'a, M> Message<'a, M> {
     reading_methods!();
 
     #[inline(always)]
-    pub(super) fn new(bytes: Span, sender: PeerId, tag: u8, place: Place<'a>) -> Self {
-        Self { bytes, sender, tag, place, memory: PhantomData }
+    pub(super) fn new(inner: protocol::Message<'a, Attachment>) -> Self {
+        Self(inner, PhantomData)
     }
 
     /// Who sent it.
     #[inline]
     pub fn sender(&self) -> PeerId {
-        self.sender
+        self.0.sender()
     }
 
     /// Its tag.
     #[inline]
     pub fn tag(&self) -> u8 {
-        self.tag
+        self.0.tag()
     }
 
     /// Replaces the contents of `vec` with the message. One that came in pieces has been copied out
     /// already, so it trades allocations with `vec` instead.
     #[inline(always)]
     pub fn move_into(self, vec: &mut Vec<u8>) {
-        if let Place::Private(whole) = self.place {
-            return std::mem::swap(whole, vec);
-        }
-        vec.clear();
-        vec.reserve(self.bytes.len());
-        access::append(vec, self.bytes);
+        self.0.move_into(vec);
     }
 
     /// Keeps a buffer that was [handed over](super::Sender::hand_over). Any other message comes back.
     #[inline]
     pub fn into_loan(self) -> Result<Loan<M>, Self> {
-        let Place::Lent(borrowed) = self.place else { return Err(self) };
-        let (bytes, slot, hold) = (self.bytes, borrowed.slot, borrowed.hold.clone());
-        std::mem::forget(borrowed);
-        Ok(Loan { bytes, slot, hold, memory: PhantomData })
+        self.0.into_loan().map(|loan| Loan(loan, PhantomData)).map_err(Self::new)
     }
 }
 
@@ -109,9 +131,7 @@ deref_if_trusted!(Message<'_, Host>);
 
 impl<M> fmt::Debug for Message<'_, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Message").field("sender", &self.sender).field("tag", &self.tag))
-            .field("len", &self.len())
-            .finish()
+        self.0.fmt(f)
     }
 }
 
@@ -119,12 +139,7 @@ impl<M> fmt::Debug for Message<'_, M> {
 ///
 /// It stays valid if its owner dies, and may outlive the endpoint or go to another thread. Dropping
 /// it returns it, which cannot fail or block.
-pub struct Loan<M = Shared> {
-    bytes: Span,
-    slot: usize,
-    hold: Arc<Hold>,
-    memory: PhantomData<fn() -> M>,
-}
+pub struct Loan<M = Shared>(protocol::Loan<Attachment>, PhantomData<fn() -> M>);
 
 impl<M> Loan<M> {
     reading_methods!();
@@ -133,16 +148,53 @@ impl<M> Loan<M> {
 
 deref_if_trusted!(mut Loan<Host>);
 
+/// The core's value gives the memory back.
 impl<M> Drop for Loan<M> {
-    fn drop(&mut self) {
-        if self.hold.attachment.home.is_current() {
-            self.hold.receipt.give_back(self.slot);
-        }
-    }
+    #[inline]
+    fn drop(&mut self) {}
 }
 
 impl<M> fmt::Debug for Loan<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loan").field("len", &self.len()).finish_non_exhaustive()
+        self.0.fmt(f)
+    }
+}
+
+/// Shared memory in which to build a message, so that sending it copies nothing.
+///
+/// It holds whatever was last sent in it. Dropping it gives it back unsent.
+pub struct Fragment<M = Shared>(protocol::Fragment<Attachment>, PhantomData<fn() -> M>);
+
+impl<M> Fragment<M> {
+    reading_methods!();
+    writing_methods!();
+
+    #[inline]
+    pub(super) fn new(inner: protocol::Fragment<Attachment>) -> Self {
+        Self(inner, PhantomData)
+    }
+
+    #[inline]
+    pub(super) fn inner_mut(&mut self) -> &mut protocol::Fragment<Attachment> {
+        &mut self.0
+    }
+
+    /// Shortens the message to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.0.truncate(len);
+    }
+}
+
+deref_if_trusted!(mut Fragment<Host>);
+
+/// The core's value gives the memory back.
+impl<M> Drop for Fragment<M> {
+    #[inline]
+    fn drop(&mut self) {}
+}
+
+impl<M> fmt::Debug for Fragment<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

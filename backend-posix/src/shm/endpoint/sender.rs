@@ -1,15 +1,14 @@
 //! The ways to send.
+#![allow(unsafe_code)]
 
-use std::fmt;
 use std::marker::PhantomData;
+use std::{fmt, ptr};
 
-use pinpool_core::shm::protocol::Part;
-use pinpool_core::{Buffer, Error, ErrorKind, Memory, Refused, Shared};
+use pinpool_core::shm::{PeerId, protocol};
+use pinpool_core::{Buffer, Error, Memory, Refused, Shared};
 
-use super::Fragment;
-use super::outbox::Outbox;
-use super::pending::{Bytes, Handed, Load, Pending, Unsent};
-use crate::shm::{PeerId, error, invalid};
+use super::message::Fragment;
+use crate::shm::region::Attachment;
 
 /// The sending half of an [`Endpoint`](super::Endpoint), which dereferences to it. Callbacks get
 /// it too, so that they can reply.
@@ -18,53 +17,49 @@ use crate::shm::{PeerId, error, invalid};
 /// sent them. The first send to a peer claims a ring. After that, a send to a peer that is awake
 /// makes no system call, unless it has to claim more fragments.
 ///
-/// A send that fails has sent nothing. It fails with [`WouldBlock`](ErrorKind::WouldBlock) if
-/// there is no room now, and with [`PeerGone`](ErrorKind::PeerGone) if the peer is known to have
+/// A send that fails has sent nothing. It fails with [`WouldBlock`](pinpool_core::ErrorKind::WouldBlock) if
+/// there is no room now, and with [`PeerGone`](pinpool_core::ErrorKind::PeerGone) if the peer is known to have
 /// died or left, or has been removed.
-pub struct Sender<M = Shared> {
-    pub(super) out: Outbox,
-    pub(super) memory: PhantomData<fn() -> M>,
-}
+#[repr(transparent)]
+pub struct Sender<M = Shared>(protocol::Sender<Attachment>, PhantomData<fn() -> M>);
 
 impl<M> Sender<M> {
+    #[inline(always)]
+    pub(super) fn from_ref(inner: &protocol::Sender<Attachment>) -> &Self {
+        // SAFETY: `Self` is a transparent wrapper of that type.
+        unsafe { &*ptr::from_ref(inner).cast() }
+    }
+
+    #[inline(always)]
+    pub(super) fn from_mut(inner: &mut protocol::Sender<Attachment>) -> &mut Self {
+        // SAFETY: `Self` is a transparent wrapper of that type.
+        unsafe { &mut *ptr::from_mut(inner).cast() }
+    }
+
     /// This endpoint's id, by which peers send to it.
+    #[inline]
     pub fn id(&self) -> PeerId {
-        self.out.me
+        self.0.id()
     }
 
     /// Sends a copy of `bytes`. What does not fit in the ring joins the peer's pending queue, which
     /// [`progress`](super::Endpoint::progress) drains. Only queueing allocates.
     #[inline]
     pub fn send(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> Result<(), Error> {
-        if self.send_inline(peer, tag, bytes) {
-            return Ok(());
-        }
-        self.out.send(peer, tag, Unsent::of(bytes), true)
+        self.0.send(peer, tag, bytes)
     }
 
     /// [`send`](Self::send), but it fails rather than join the queue. Only the rest of a long
     /// message whose first pieces have gone is queued.
     #[inline]
     pub fn try_send(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> Result<(), Error> {
-        if self.send_inline(peer, tag, bytes) {
-            return Ok(());
-        }
-        self.out.send(peer, tag, Unsent::of(bytes), false)
+        self.0.try_send(peer, tag, bytes)
     }
 
     /// [`send`](Self::send)s `parts`, end to end, as one message.
+    #[inline]
     pub fn send_vectored(&mut self, peer: PeerId, tag: u8, parts: &[&[u8]]) -> Result<(), Error> {
-        self.out.send(peer, tag, Unsent::of_parts(parts), true)
-    }
-
-    #[inline(always)]
-    pub(super) fn send_inline(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> bool {
-        let Some(lane) = self.out.express(peer) else { return false };
-        let fits = bytes.len() <= lane.inline_limit && lane.writer.has_room(bytes.len());
-        if fits {
-            lane.writer.inline(Part::Whole, tag, bytes.len(), |to| to.write(bytes));
-        }
-        fits
+        self.0.send_vectored(peer, tag, parts)
     }
 
     /// Sends bytes that the endpoint keeps until they have gone, so that the queue copies nothing.
@@ -72,6 +67,7 @@ impl<M> Sender<M> {
     /// `done` gets them back, from [`progress`](super::Endpoint::progress) or the endpoint's drop,
     /// once they are all in shared memory or the send has failed. It is not called for a send that
     /// is refused. This allocates a record.
+    #[inline]
     pub fn send_owned<T: AsRef<[u8]> + Send + 'static>(
         &mut self,
         peer: PeerId,
@@ -79,52 +75,32 @@ impl<M> Sender<M> {
         bytes: T,
         done: impl FnOnce(T, Result<(), Error>) + Send + 'static,
     ) -> Result<(), Refused<T>> {
-        let len = bytes.as_ref().len();
-        self.out.submit(peer, tag, len, bytes, |bytes| Load::Owned(Box::new(Bytes(bytes, done))))
+        self.0.send_owned(peer, tag, bytes, done)
     }
 
     /// Takes a fragment of `len` bytes, at most the largest, to fill in place. It may claim chunks.
+    #[inline]
     pub fn fragment(&mut self, len: usize) -> Result<Fragment<M>, Error> {
-        self.out.require_usable()?;
-        let (class, largest) = (self.out.fragments.class_for(len), self.out.fragments.largest());
-        if len > largest {
-            return Err(error(ErrorKind::TooLarge, "no fragment is that large")
-                .with_request(len)
-                .with_limit("max_fragment", largest));
-        }
-        if !self.out.fragments.has(class) {
-            self.out.resupply(class);
-        }
-        match self.out.fragments.pop(class) {
-            Some(slot) => Ok(self.out.fragments.lend(slot, len)),
-            None => Err(self.out.out_of_fragments()),
-        }
+        self.0.fragment(len).map(Fragment::new)
     }
 
     /// Takes a [`fragment`](Self::fragment), and copies `parts` into it behind `header` bytes that
     /// are left for the caller to write.
+    #[inline]
     pub fn gather(&mut self, header: usize, parts: &[&[u8]]) -> Result<Fragment<M>, Error> {
-        let mut unsent = Unsent::of_parts(parts);
-        let fragment = self.fragment(header.saturating_add(unsent.len))?;
-        unsent.pour(fragment.span().rest(header));
-        Ok(fragment)
+        self.0.gather(header, parts).map(Fragment::new)
     }
 
     /// Sends one of this endpoint's fragments with no copy, or queues it.
+    #[inline]
     pub fn send_fragment(
         &mut self,
         peer: PeerId,
         tag: u8,
-        fragment: Fragment<M>,
+        mut fragment: Fragment<M>,
     ) -> Result<(), Refused<Fragment<M>>> {
-        if !self.out.fragments.owns(&fragment) {
-            let error = invalid("the fragment belongs to another endpoint");
-            return Err(Refused { error, value: fragment });
-        }
-        self.out.submit(peer, tag, fragment.len(), fragment, |fragment| {
-            let (slot, len) = fragment.into_parts();
-            Load::Fragment(slot, len)
-        })
+        let outcome = self.0.send_fragment(peer, tag, fragment.inner_mut());
+        outcome.map_err(|error| Refused { error, value: fragment })
     }
 
     /// Lends the initialised bytes of `buffer` to `peer`, with no copy at any size. The buffer comes
@@ -153,6 +129,7 @@ impl<M> Sender<M> {
     ///
     /// If the peer dies or this endpoint ends first, `done` gets an error, and the pool gets the
     /// buffer once no one can touch it. It is not called for a send that is refused.
+    #[inline]
     pub fn hand_over_then<K: Send + Sync + 'static, B: Memory>(
         &mut self,
         peer: PeerId,
@@ -160,65 +137,18 @@ impl<M> Sender<M> {
         buffer: Buffer<K, B>,
         done: impl FnOnce(Result<Buffer<K, B>, Error>) + Send + 'static,
     ) -> Result<(), Refused<Buffer<K, B>>> {
-        let heap = self.out.attachment.view.heap();
-        let offset = buffer.as_ptr().addr().wrapping_sub(heap.addr());
-        let Some(bytes) = heap.get(offset as u64, buffer.len() as u64) else {
-            let error =
-                error(ErrorKind::UnknownPointer, "the buffer is not in this endpoint's region")
-                    .with_cure("take it from a pool on a clone of that `Region`");
-            return Err(Refused { error, value: buffer });
-        };
-        self.out.submit(peer, tag, 0, buffer, |it| Load::Loan(bytes, Box::new(Handed(it, done))))
+        self.0.hand_over_then(peer, tag, buffer, done)
     }
 
     /// How many sends wait in the queue for `peer`.
-    pub fn pending(&self, peer: PeerId) -> usize {
-        self.out.lane_to(peer).map_or(0, |lane| lane.pending.len())
-    }
-}
-
-impl Outbox {
-    fn send(
-        &mut self,
-        peer: PeerId,
-        tag: u8,
-        mut unsent: Unsent<'_>,
-        queue: bool,
-    ) -> Result<(), Error> {
-        let seat = self.reach(peer, unsent.len)?;
-        if self.lane(seat).is_clear() && self.push(seat, tag, &mut unsent)? {
-            return Ok(());
-        }
-        if !unsent.begun {
-            if !queue {
-                return Err(self.refuse("the ring to the peer is full"));
-            }
-            self.admit(seat, unsent.len)?;
-        }
-        let pending = Pending::new(tag, Load::Copied(unsent.to_vec()?));
-        self.enqueue(seat, Pending { begun: unsent.begun, ..pending });
-        Ok(())
-    }
-
     #[inline]
-    fn submit<T>(
-        &mut self,
-        peer: PeerId,
-        tag: u8,
-        len: usize,
-        value: T,
-        load: impl FnOnce(T) -> Load,
-    ) -> Result<(), Refused<T>> {
-        if let Err(error) = self.reach(peer, len).and_then(|seat| self.admit(seat, 0)) {
-            return Err(Refused { error, value });
-        }
-        self.enqueue(peer.seat(), Pending::new(tag, load(value)));
-        Ok(())
+    pub fn pending(&self, peer: PeerId) -> usize {
+        self.0.pending(peer)
     }
 }
 
 impl<M> fmt::Debug for Sender<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sender").field("id", &self.id()).finish_non_exhaustive()
+        self.0.fmt(f)
     }
 }

@@ -5,28 +5,48 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use pinpool_core::Shared;
-use pinpool_core::shm::protocol::Bell;
+use pinpool_core::shm::protocol::{Bell, Interest};
+use pinpool_core::{Refused, Shared};
 
-use super::Endpoint;
-use super::inbox::Interest;
+use super::handle::Endpoint;
 use super::watcher::Sleeper;
 use crate::shm::sys;
-use pinpool_core::Refused;
 
 #[derive(Debug)]
 struct Driven<M> {
     /// `None` once it has been taken back.
     endpoint: Mutex<Option<Endpoint<M>>>,
-    /// How many threads want the lock. The mutex is not fair, so the driver stands back for them.
+    /// The thread that has the lock, or 0.
+    holder: AtomicUsize,
+    /// How many threads want the lock. The mutex is not fair, so the driver yields to them.
     wanted: AtomicUsize,
     /// The driver let go of the lock in order to sleep on the bell. The lock orders this.
     is_asleep: AtomicBool,
 }
 
+#[derive(Debug)]
+struct Locked<'a, M> {
+    endpoint: MutexGuard<'a, Option<Endpoint<M>>>,
+    driven: &'a Driven<M>,
+}
+
 impl<M> Driven<M> {
-    fn lock(&self) -> MutexGuard<'_, Option<Endpoint<M>>> {
-        self.endpoint.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> Locked<'_, M> {
+        thread_local!(static THIS: u8 = const { 0 });
+        let this = THIS.with(|this| std::ptr::from_ref(this).addr());
+        // Only this thread stores its own address, so it reads that exactly while it has the lock.
+        assert!(self.holder.load(Relaxed) != this, "this thread is using the endpoint already");
+        self.wanted.fetch_add(1, Relaxed);
+        let endpoint = self.endpoint.lock().unwrap_or_else(PoisonError::into_inner);
+        self.wanted.fetch_sub(1, Relaxed);
+        self.holder.store(this, Relaxed);
+        Locked { endpoint, driven: self }
+    }
+}
+
+impl<M> Drop for Locked<'_, M> {
+    fn drop(&mut self) {
+        self.driven.holder.store(0, Relaxed);
     }
 }
 
@@ -57,8 +77,7 @@ pub struct ProgressThread<M = Shared> {
 /// The endpoint of a [`ProgressThread`], which waits meanwhile.
 #[derive(Debug)]
 pub struct EndpointGuard<'a, M = Shared> {
-    endpoint: MutexGuard<'a, Option<Endpoint<M>>>,
-    is_asleep: &'a AtomicBool,
+    locked: Locked<'a, M>,
     bell: Bell,
 }
 
@@ -66,19 +85,22 @@ impl<M: 'static> Endpoint<M> {
     /// Hands the endpoint to a new thread, which makes [`progress`](Self::progress) whenever there
     /// is some to make.
     pub fn spawn(self) -> Result<ProgressThread<M>, Refused<Self>> {
-        if let Err(error) = self.engine.require_usable(&self.sender.out) {
+        if let Err(error) = self.inner().require_usable() {
             return Err(Refused { error, value: self });
         }
-        let (attachment, bell) = (self.engine.inbox.attachment.clone(), self.engine.inbox.bell);
+        let (attachment, bell) = (self.inner().platform().clone(), *self.inner().bell());
         let driven = Arc::new(Driven {
             endpoint: Mutex::new(Some(self)),
+            holder: 0.into(),
             wanted: 0.into(),
             is_asleep: false.into(),
         });
         let theirs = driven.clone();
-        match Sleeper::spawn("pinpool-progress", &attachment, bell, move || drive(&theirs, bell)) {
+        match Sleeper::spawn("pinpool-progress", attachment, bell, move || drive(&theirs, bell)) {
             Ok(sleeper) => Ok(ProgressThread { sleeper, driven, bell }),
-            Err(error) => Err(Refused { error, value: driven.lock().take().expect("it is there") }),
+            Err(error) => {
+                Err(Refused { error, value: driven.lock().endpoint.take().expect("it is there") })
+            }
         }
     }
 }
@@ -89,17 +111,16 @@ fn drive<M>(driven: &Driven<M>, bell: Bell) {
     }
     let mut guard = driven.lock();
     driven.is_asleep.store(false, Relaxed);
-    let Some(endpoint) = guard.as_mut() else { return };
+    let Some(endpoint) = guard.endpoint.as_mut().map(Endpoint::inner_mut) else { return };
     if endpoint.progress() > 0 {
         return;
     }
-    let (out, engine) = (&mut endpoint.sender.out, &mut endpoint.engine);
     // An endpoint that is checkpointed, or has joined another region, is looked at now and then.
-    if engine.require_usable(out).is_err() || !std::ptr::eq(engine.inbox.bell.word(), bell.word()) {
+    if endpoint.require_usable().is_err() || !std::ptr::eq(endpoint.bell().word(), bell.word()) {
         drop(guard);
         return std::thread::sleep(std::time::Duration::from_millis(1));
     }
-    if let Some(most) = engine.doze(out, Interest::Callbacks) {
+    if let Some(most) = endpoint.prepare_sleep(Interest::Callbacks) {
         driven.is_asleep.store(true, Relaxed);
         drop(guard);
         sys::sleep(bell.word(), Bell::ASLEEP, most);
@@ -107,23 +128,23 @@ fn drive<M>(driven: &Driven<M>, bell: Bell) {
 }
 
 impl<M> ProgressThread<M> {
-    /// Blocks until the thread is between two calls of `progress`, and keeps it there. A callback
-    /// must not call this.
+    /// Blocks until the thread is between two calls of `progress`, and keeps it there.
+    ///
+    /// # Panics
+    ///
+    /// If it would wait for ever: in one of the endpoint's callbacks, or while this thread has a guard.
     pub fn lock(&self) -> EndpointGuard<'_, M> {
-        self.driven.wanted.fetch_add(1, Relaxed);
-        let endpoint = self.driven.lock();
-        self.driven.wanted.fetch_sub(1, Relaxed);
-        EndpointGuard { endpoint, is_asleep: &self.driven.is_asleep, bell: self.bell }
+        EndpointGuard { locked: self.driven.lock(), bell: self.bell }
     }
 
     /// Stops the thread and gives the endpoint back.
     ///
     /// # Panics
     ///
-    /// If a callback panicked on the thread.
+    /// If a callback panicked on the thread, or this is called from one.
     pub fn stop(mut self) -> Endpoint<M> {
         self.sleeper.stop().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        self.driven.lock().take().expect("only this takes it")
+        self.driven.lock().endpoint.take().expect("only this takes it")
     }
 }
 
@@ -131,26 +152,26 @@ impl<M> Deref for EndpointGuard<'_, M> {
     type Target = Endpoint<M>;
 
     fn deref(&self) -> &Endpoint<M> {
-        self.endpoint.as_ref().expect("only `stop` takes it")
+        self.locked.endpoint.as_ref().expect("only `stop` takes it")
     }
 }
 
 impl<M> DerefMut for EndpointGuard<'_, M> {
     fn deref_mut(&mut self) -> &mut Endpoint<M> {
-        self.endpoint.as_mut().expect("only `stop` takes it")
+        self.locked.endpoint.as_mut().expect("only `stop` takes it")
     }
 }
 
 /// Wakes the thread if the caller has left it something to do, or has answered its bell.
 impl<M> Drop for EndpointGuard<'_, M> {
     fn drop(&mut self) {
-        if !self.is_asleep.load(Relaxed) {
+        let is_asleep = &self.locked.driven.is_asleep;
+        if !is_asleep.load(Relaxed) {
             return;
         }
         let is_marked = self.bell.word().load(Relaxed) == Bell::ASLEEP;
-        let is_idle = self.sender.out.is_idle() && !self.engine.inbox.has_work(Interest::Callbacks);
-        if !(is_marked && is_idle) && self.sender.out.require_usable().is_ok() {
-            self.is_asleep.store(false, Relaxed);
+        if !(is_marked && self.inner().is_idle()) && self.inner().require_usable().is_ok() {
+            is_asleep.store(false, Relaxed);
             self.bell.ring(Bell::ROOM);
             if !is_marked {
                 sys::wake(self.bell.word());

@@ -1,18 +1,14 @@
-//! Waiting for work, and the calls that block.
+//! Waiting for an endpoint to have work: spinning at first, and then asleep on its bell.
 
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use pinpool_core::shm::protocol::Bell;
+use pinpool_core::shm::protocol::{self, Bell, Interest, error};
 use pinpool_core::{Error, ErrorKind};
 
-use super::Endpoint;
-use super::chores::Engine;
-use super::inbox::Interest;
-use super::outbox::Outbox;
-use super::pending::Unsent;
-use super::watcher::Watcher;
-use crate::shm::{PeerId, error, sys};
+use crate::shm::region::Attachment;
+use crate::shm::sys;
+
+pub(super) type CoreEndpoint = protocol::Endpoint<Attachment>;
 
 /// A time that is running out. It may be too long for an `Instant`.
 #[derive(Clone, Copy)]
@@ -28,173 +24,51 @@ impl Deadline {
     }
 }
 
-impl Engine {
-    fn has_work(&mut self, out: &mut Outbox, interest: Interest) -> bool {
-        self.answer(out) || self.inbox.has_work(interest) || out.has_work()
-    }
-
-    /// Has peers ring the bell from now on, and returns how long to sleep on it at most. It returns
-    /// `None` if there is work instead.
-    pub(super) fn doze(&mut self, out: &mut Outbox, interest: Interest) -> Option<Duration> {
-        let until_probe = self.keep_time(out);
-        // Whoever ends the sleep reads the clock.
-        self.countdown = 0;
-        if self.has_work(out, interest) {
-            return None;
-        }
-        let is_calling = out.raise_calls();
-        self.inbox.park(true, is_calling);
-        let is_idle = !self.inbox.has_work(interest) && !out.has_work();
-        (is_idle && self.inbox.bell.fall_asleep())
-            .then(|| until_probe.max(Duration::from_millis(1)))
-    }
-
-    fn wait(&mut self, out: &mut Outbox, deadline: Deadline, interest: Interest) -> bool {
-        let spin = Deadline::after(out.settings.spin.min(deadline.1));
-        loop {
-            for _ in 0..32 {
-                if self.has_work(out, interest) {
-                    return true;
-                }
-                std::hint::spin_loop();
-            }
-            self.keep_time(out);
-            if spin.left().is_zero() {
-                break;
-            }
-        }
-        while !deadline.left().is_zero() {
-            let Some(most) = self.doze(out, interest) else { return true };
-            sys::sleep(self.inbox.bell.word(), Bell::ASLEEP, most.min(deadline.left()));
-        }
-        self.has_work(out, interest)
-    }
+/// Says whether there is any work before `timeout` passes.
+pub(super) fn for_work(endpoint: &mut CoreEndpoint, spin: Duration, timeout: Duration) -> bool {
+    wait(endpoint, spin, Deadline::after(timeout), Interest::All)
 }
 
-impl<M> Endpoint<M> {
-    /// Blocks until there may be something to do, or `timeout` passes, and says which.
-    ///
-    /// It ends for a message, a completion, room for a send that was refused or queued, and a peer
-    /// that joins, leaves or dies. It runs no callback, so follow it with
-    /// [`progress`](Self::progress) or [`recv`](Self::recv). It polls for the
-    /// [spin time](super::EndpointBuilder::spin), and then sleeps.
-    pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
-        self.engine.require_usable(&self.sender.out)?;
-        Ok(self.engine.wait(&mut self.sender.out, Deadline::after(timeout), Interest::All))
-    }
-
-    /// A descriptor for epoll or an async runtime. Once [armed](Self::arm), it becomes readable when
-    /// a [`wait`](Self::wait) would end, and at each probe interval.
-    ///
-    /// The first call starts a thread, which sleeps on the bell and passes its ringing on. That
-    /// works whatever namespaces the peers are in.
-    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
-        self.watcher().map(|watcher| watcher.descriptor())
-    }
-
-    /// Clears the [`descriptor`](Self::descriptor) and readies it. If this returns `true`, wait for
-    /// it before using the endpoint again. If `false`, there is work already.
-    pub fn arm(&mut self) -> Result<bool, Error> {
-        self.watcher()?.clear();
-        Ok(self.engine.doze(&mut self.sender.out, Interest::All).is_some())
-    }
-
-    fn watcher(&mut self) -> Result<&mut Watcher, Error> {
-        let out = &self.sender.out;
-        self.engine.require_usable(out)?;
-        let watcher = match self.engine.watcher.take() {
-            Some(watcher) => watcher,
-            None => Watcher::new()?,
-        };
-        let watcher = self.engine.watcher.insert(watcher);
-        let inbox = &self.engine.inbox;
-        watcher.start(&inbox.attachment, inbox.bell, out.settings.probe_interval)?;
-        Ok(watcher)
-    }
-
-    /// Makes progress, or waits for the chance.
-    fn advance(&mut self, deadline: Deadline, what: &'static str) -> Result<(), Error> {
-        self.engine.require_usable(&self.sender.out)?;
+/// The wait of a blocking call, whose time starts when it first has to wait.
+#[inline]
+pub(super) fn while_blocked(
+    spin: Duration,
+    timeout: Duration,
+    what: &'static str,
+) -> impl FnMut(&mut CoreEndpoint) -> Result<(), Error> {
+    let mut deadline = None;
+    move |endpoint| {
+        let deadline = *deadline.get_or_insert_with(|| Deadline::after(timeout));
         if deadline.left().is_zero() {
             return Err(error(ErrorKind::TimedOut, what));
         }
-        self.engine.wait(&mut self.sender.out, deadline, Interest::Backlog);
-        self.progress();
-        self.engine.inbox.make_way();
+        wait(endpoint, spin, deadline, Interest::Backlog);
         Ok(())
-    }
-
-    /// Makes [`progress`](Self::progress) until no send is pending, or fails with
-    /// [`TimedOut`](ErrorKind::TimedOut). Sends to a peer that dies meanwhile are dropped. It sets
-    /// messages aside as [`send_blocking`](Self::send_blocking) does.
-    pub fn flush(&mut self, timeout: Duration) -> Result<(), Error> {
-        self.engine.require_usable(&self.sender.out)?;
-        let deadline = Deadline::after(timeout);
-        self.progress();
-        while self.sender.out.lanes().any(|lane| !lane.pending.is_empty()) {
-            self.advance(deadline, "sends are still pending")?;
-        }
-        Ok(())
-    }
-
-    /// Sends `bytes` straight from the slice, and blocks until they are all in shared memory. It
-    /// makes [`progress`](Self::progress) meanwhile, and sets aside up to
-    /// [`max_message`](super::EndpointBuilder::max_message) bytes of messages for [`recv`](Self::recv),
-    /// so two peers can do this to each other.
-    ///
-    /// This is the fastest way to send a long message, since nothing is copied into the queue. After
-    /// [`TimedOut`](ErrorKind::TimedOut), as after any error, the peer gets none of it.
-    #[inline]
-    pub fn send_blocking(
-        &mut self,
-        peer: PeerId,
-        tag: u8,
-        bytes: &[u8],
-        timeout: Duration,
-    ) -> Result<(), Error> {
-        if self.sender.send_inline(peer, tag, bytes) {
-            return Ok(());
-        }
-        self.stream(peer, tag, bytes, timeout)
-    }
-
-    #[inline(never)]
-    fn stream(
-        &mut self,
-        peer: PeerId,
-        tag: u8,
-        bytes: &[u8],
-        timeout: Duration,
-    ) -> Result<(), Error> {
-        let (mut unsent, mut deadline) = (Unsent::of(bytes), None);
-        let mut stream = Stream { endpoint: self, peer, is_first: false };
-        loop {
-            let out = &mut stream.endpoint.sender.out;
-            let seat = out.reach(peer, bytes.len())?;
-            if (stream.is_first || out.lane(seat).is_clear()) && out.push(seat, tag, &mut unsent)? {
-                return Ok(());
-            }
-            if !stream.is_first && out.lane(seat).is_clear() {
-                stream.is_first = true;
-                out.set_streaming(peer, true);
-            }
-            let deadline = *deadline.get_or_insert_with(|| Deadline::after(timeout));
-            stream.endpoint.advance(deadline, "the peer has not taken the message")?;
-        }
     }
 }
 
-/// A blocking send. While it is first in line, what callbacks send to its peer is queued.
-struct Stream<'a, M> {
-    endpoint: &'a mut Endpoint<M>,
-    peer: PeerId,
-    is_first: bool,
-}
-
-impl<M> Drop for Stream<'_, M> {
-    fn drop(&mut self) {
-        if self.is_first {
-            self.endpoint.sender.out.set_streaming(self.peer, false);
+fn wait(
+    endpoint: &mut CoreEndpoint,
+    spin: Duration,
+    deadline: Deadline,
+    interest: Interest,
+) -> bool {
+    let spin = Deadline::after(spin.min(deadline.1));
+    loop {
+        for _ in 0..32 {
+            if endpoint.has_work(interest) {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        endpoint.run_timers();
+        if spin.left().is_zero() {
+            break;
         }
     }
+    while !deadline.left().is_zero() {
+        let Some(most) = endpoint.prepare_sleep(interest) else { return true };
+        sys::sleep(endpoint.bell().word(), Bell::ASLEEP, most.min(deadline.left()));
+    }
+    endpoint.has_work(interest)
 }

@@ -1,4 +1,5 @@
 //! A descriptor that becomes readable when the bell rings, and the thread that makes it so.
+#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -10,10 +11,12 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use pinpool_core::Error;
-use pinpool_core::shm::protocol::Bell;
+use pinpool_core::shm::protocol::{Bell, ForkGuard, Platform};
 
+use super::wait::CoreEndpoint;
 use crate::os::{self, Process};
-use crate::shm::{Attachment, os_error, sys};
+use crate::shm::region::Attachment;
+use crate::shm::sys::{self, os_error};
 
 /// A thread that sleeps on a bell until it is told to stop.
 #[derive(Debug)]
@@ -26,28 +29,28 @@ pub(super) struct Sleeper {
 }
 
 impl Sleeper {
-    /// Runs `nap` over and over on a new thread.
+    /// Runs `sleep_once` over and over on a new thread.
     pub(super) fn spawn(
         name: &str,
-        attachment: &Arc<Attachment>,
+        attachment: Arc<Attachment>,
         bell: Bell,
-        mut nap: impl FnMut() + Send + 'static,
+        mut sleep_once: impl FnMut() + Send + 'static,
     ) -> Result<Self, Error> {
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
             while !stopped.load(Acquire) {
-                nap();
+                sleep_once();
             }
         });
         let thread = Some(thread.map_err(|cause| os_error("cannot start a thread", &cause))?);
-        Ok(Self { thread, stop, bell, attachment: attachment.clone() })
+        Ok(Self { thread, stop, bell, attachment })
     }
 
     /// Ends the thread, and gives what it panicked with, if it did.
     pub(super) fn stop(&mut self) -> thread::Result<()> {
         let Some(thread) = self.thread.take() else { return Ok(()) };
-        if !self.attachment.home.is_current() {
+        if !self.attachment.fork_guard().is_current() {
             // The thread is the parent's.
             std::mem::forget(thread);
             return Ok(());
@@ -72,41 +75,34 @@ impl Drop for Sleeper {
     }
 }
 
-#[derive(Debug)]
+/// It has no descriptor and no thread until it is first started.
+#[derive(Debug, Default)]
 pub(super) struct Watcher {
     sleeper: Option<Sleeper>,
-    event: Arc<File>,
-    pub(super) home: Process,
+    /// The eventfd, and the process that made it.
+    event: Option<(Arc<File>, Process)>,
+}
+
+fn eventfd() -> Result<File, Error> {
+    // SAFETY: the call takes no pointer.
+    let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+    os::check(fd).map_err(|cause| os_error("cannot make an eventfd", &cause))?;
+    // SAFETY: the descriptor is new.
+    Ok(unsafe { File::from_raw_fd(fd) })
 }
 
 impl Watcher {
-    pub(super) fn new() -> Result<Self, Error> {
-        // SAFETY: the call takes no pointer.
-        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        os::check(fd).map_err(|cause| os_error("cannot make an eventfd", &cause))?;
-        // SAFETY: the descriptor is new.
-        let event = Arc::new(unsafe { File::from_raw_fd(fd) });
-        Ok(Self { sleeper: None, event, home: Process::current() })
-    }
-
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
-    }
-
-    pub(super) fn clear(&self) {
-        let _ = (&*self.event).read(&mut [0; 8]);
-    }
-
-    /// Starts the thread, unless it is running.
-    pub(super) fn start(
-        &mut self,
-        attachment: &Arc<Attachment>,
-        bell: Bell,
-        interval: Duration,
-    ) -> Result<(), Error> {
+    /// Starts the thread, unless it is running, and returns the descriptor.
+    pub(super) fn start(&mut self, endpoint: &CoreEndpoint) -> Result<BorrowedFd<'_>, Error> {
+        endpoint.require_usable()?;
+        let (event, _) = match &mut self.event {
+            Some(event) => event,
+            none => none.insert((Arc::new(eventfd()?), Process::current())),
+        };
         if self.sleeper.is_none() {
-            let event = self.event.clone();
-            let nap = move || {
+            let (event, bell) = (event.clone(), *endpoint.bell());
+            let interval = endpoint.settings().probe_interval;
+            let sleep_once = move || {
                 let (word, value) = (bell.word(), bell.word().load(Acquire));
                 // Clearing the mark makes the next ringing a new value, which this cannot sleep on.
                 let is_due = if value & Bell::ASLEEP != 0 && value != Bell::ASLEEP {
@@ -118,15 +114,28 @@ impl Watcher {
                     signal(&event);
                 }
             };
-            self.sleeper = Some(Sleeper::spawn("pinpool-watch", attachment, bell, nap)?);
+            let attachment = endpoint.platform().clone();
+            self.sleeper = Some(Sleeper::spawn("pinpool-watch", attachment, bell, sleep_once)?);
         }
-        Ok(())
+        Ok((**event).as_fd())
+    }
+
+    pub(super) fn clear(&self) {
+        if let Some((event, _)) = &self.event {
+            let _ = (&**event).read(&mut [0; 8]);
+        }
     }
 
     /// Stops the thread until the next `start`. Whoever waits is woken, and so arms again.
     pub(super) fn pause(&mut self) {
         self.sleeper = None;
-        signal(&self.event);
+        self.event.iter().for_each(|(event, _)| signal(event));
+    }
+
+    /// [`pause`](Self::pause)s for a move to another seat. A forked child gets its own descriptor.
+    pub(super) fn reset(&mut self) {
+        self.event.take_if(|(_, process)| !process.is_current());
+        self.pause();
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use pinpool_core::shm::protocol::{AtomicBytes, MAX_AREA_NAME, View};
+use pinpool_core::shm::protocol::{AtomicBytes, MAX_AREA_NAME, Platform, error, invalid};
 use pinpool_core::{Error, ErrorKind};
 
-use super::{Attachment, Region};
-use crate::shm::{access, error, invalid};
+use super::attachment::Attachment;
+use super::handle::Region;
 
 /// Bytes that belong to the region itself, and that any process finds by name.
 ///
@@ -37,7 +37,7 @@ impl Area {
     /// The length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.bytes.range().len()
+        self.bytes.place().len()
     }
 
     /// Whether the length is zero.
@@ -49,7 +49,7 @@ impl Area {
     /// The first byte.
     #[inline]
     pub fn as_ptr(&self) -> *const u8 {
-        self.bytes.range().as_ptr().as_ptr()
+        self.bytes.place().as_ptr().as_ptr()
     }
 
     /// The first byte, for writing.
@@ -60,7 +60,7 @@ impl Area {
 
     /// Fills `to` with the bytes at `offset`, or fails if there are too few.
     pub fn copy_to_slice(&self, offset: usize, to: &mut [u8]) -> Result<(), Error> {
-        access::range(self.bytes.range(), offset, to.len()).map(|_| self.bytes.read(offset, to))
+        self.bytes.place().range(offset, to.len()).map(|_| self.bytes.read(offset, to))
     }
 
     /// Copies the bytes into a new vector.
@@ -72,7 +72,7 @@ impl Area {
 
     /// Overwrites the bytes at `offset`, or fails if there are too few.
     pub fn write_at(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
-        access::range(self.bytes.range(), offset, from.len())?;
+        self.bytes.place().range(offset, from.len())?;
         self.bytes.write(offset, from);
         Ok(())
     }
@@ -89,30 +89,26 @@ impl<M> Region<M> {
                 .with_request(name.len())
                 .with_limit("the longest", MAX_AREA_NAME));
         }
-        let view = &self.attachment.view;
+        let (platform, view) = (self.attachment(), self.attachment().view());
         let bytes = match view.find_area(name.as_bytes())? {
             Some(found) => found,
-            None => {
-                let mut state = self.attachment.state()?;
-                let claimed = state.claim(view, View::area_footprint(len), 1)?;
-                view.add_area(state.seat(view)?.0, claimed, name.as_bytes(), len)?
-            }
+            None => platform.membership()?.add_area(view, name.as_bytes(), len, platform.node())?,
         };
-        if bytes.range().len() != len {
+        if bytes.place().len() != len {
             return Err(error(ErrorKind::AlreadyExists, "the area has another length")
                 .with_detail(name)
                 .with_request(len)
-                .with_limit("its length", bytes.range().len()));
+                .with_limit("its length", bytes.place().len()));
         }
-        Ok(Area { bytes, _mapped: self.attachment.clone() })
+        Ok(Area { bytes, _mapped: self.attachment().clone() })
     }
 
     /// The area of that name, or [`NotFound`](ErrorKind::NotFound). It takes no seat, and time in
     /// proportion to the number of areas.
     pub fn find_area(&self, name: &str) -> Result<Area, Error> {
-        let found = self.attachment.view.find_area(name.as_bytes())?;
+        let found = self.attachment().view().find_area(name.as_bytes())?;
         let missing =
             || error(ErrorKind::NotFound, "the region has no such area").with_detail(name);
-        Ok(Area { bytes: found.ok_or_else(missing)?, _mapped: self.attachment.clone() })
+        Ok(Area { bytes: found.ok_or_else(missing)?, _mapped: self.attachment().clone() })
     }
 }

@@ -1,87 +1,30 @@
-//! One process's hold on a region: its mapping, its locks, and the seat that it takes when needed.
+//! One process's hold on a region, which is the endpoint's [`Platform`] on Linux.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::ops::DerefMut;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use pinpool_core::lifecycle::Phase;
-use pinpool_core::shm::protocol::{Claims, Span, View};
-use pinpool_core::{Error, ErrorKind, Fallbacks, SideTables};
+use pinpool_core::shm::protocol::{ForkGuard as _, Membership, Platform, View, error, inherited};
+use pinpool_core::{Error, ErrorKind, Fallbacks};
 
 use super::files;
 use super::locks::{LockFile, is_at};
 use super::mapping::Mapping;
-use crate::os::Process;
-use crate::shm::{PeerId, error, inherited, os_error, sys};
+use crate::shm::sys::{self, ForkGuard, os_error};
 
 /// Everything that points into the mapping holds one of these in an `Arc`.
 #[derive(Debug)]
 pub(in crate::shm) struct Attachment {
-    pub(in crate::shm) view: View,
-    pub(in crate::shm) home: Process,
-    pub(super) file: File,
-    pub(super) path: Option<PathBuf>,
-    pub(super) fallbacks: Fallbacks,
-    pub(super) mapping: Mapping,
-    /// Private to this process, and never held across a call that can wait for another.
-    state: Mutex<State>,
-}
-
-#[derive(Debug)]
-pub(super) struct State {
-    pub(super) phase: Phase,
-    /// `None` once the region has been given up.
-    locks: Option<LockFile>,
-    pub(super) claims: Option<Claims>,
-    has_had_endpoint: bool,
-    /// Addresses that a peer still has on loan although their pool has ended.
-    withheld: Vec<usize>,
-}
-
-impl State {
-    fn me(&self) -> Option<PeerId> {
-        self.claims.as_ref().map(Claims::id)
-    }
-
-    pub(super) fn is_given_up(&self) -> bool {
-        self.locks.is_none()
-    }
-
-    /// The seat, which is taken on first use.
-    pub(super) fn seat(&mut self, view: &View) -> Result<(&mut Claims, &LockFile), Error> {
-        self.phase.require_running()?;
-        let locks = self.locks.as_ref().ok_or_else(given_up)?;
-        let claims = match self.claims.take() {
-            Some(claims) => claims,
-            None => Claims::new(view, SideTables::global(), || view.join(locks))?,
-        };
-        Ok((self.claims.insert(claims), locks))
-    }
-
-    /// Claims chunks. If there is no room it first takes back what the dead owned.
-    pub(super) fn claim(&mut self, view: &View, len: usize, align: usize) -> Result<Span, Error> {
-        let (claims, locks) = self.seat(view)?;
-        let (me, node) = (Some(claims.id()), sys::current_node());
-        let capacity = view.heap().len();
-        let found = claims.claim(view, len, align, node).or_else(|| {
-            view.probe_all(locks, me);
-            view.reclaim(locks, me);
-            claims.claim(view, len, align, node)
-        });
-        found.ok_or_else(|| {
-            error(ErrorKind::Exhausted, "the region has no free run of that length")
-                .with_request(len)
-                .with_limit("its capacity", capacity)
-                .with_usage(capacity - view.free_chunks_count() * view.header().chunk_size)
-                .with_cure("free some, trim the pools, or create a larger region")
-        })
-    }
-}
-
-pub(super) fn given_up() -> Error {
-    error(ErrorKind::WrongState, "the region has been given up").with_cure("join a new one")
+    view: View,
+    fork_guard: ForkGuard,
+    file: File,
+    path: Option<PathBuf>,
+    fallbacks: Fallbacks,
+    mapping: Mapping,
+    membership: Mutex<Membership<LockFile>>,
 }
 
 impl Attachment {
@@ -91,16 +34,14 @@ impl Attachment {
         view: View,
         locks: LockFile,
         path: Option<PathBuf>,
-        fallbacks: Fallbacks,
     ) -> Self {
-        let state = Mutex::new(State {
-            phase: Phase::Running,
-            locks: Some(locks),
-            claims: None,
-            has_had_endpoint: false,
-            withheld: Vec::new(),
-        });
-        Self { view, home: Process::current(), file, path, fallbacks, mapping, state }
+        let (fork_guard, membership) = (ForkGuard::current(), Mutex::new(Membership::new(locks)));
+        Self { view, fork_guard, file, path, fallbacks: Fallbacks::empty(), mapping, membership }
+    }
+
+    pub(super) fn with_fallbacks(mut self, fallbacks: Fallbacks) -> Self {
+        self.fallbacks = fallbacks;
+        self
     }
 
     /// Attaches to an existing region. One found `by_path` must still be there, and be in use or
@@ -108,7 +49,7 @@ impl Attachment {
     pub(super) fn open(file: File, path: Option<PathBuf>, by_path: bool) -> Result<Self, Error> {
         let header = files::read_header(&file)?;
         let locks = LockFile::new(&file)?;
-        if by_path && !header.persist && !locks.has_company() {
+        if by_path && !header.persist && !locks.is_open_elsewhere() {
             return Err(error(ErrorKind::PeerGone, "the region's processes have all ended")
                 .with_cure("remove it with `pinpool clean`, and create it again"));
         }
@@ -129,73 +70,30 @@ impl Attachment {
         {
             return Err(failed("cannot reserve the region", cause));
         }
-        Ok(Self::new(file, mapping, view, locks, path, Fallbacks::empty()))
+        Ok(Self::new(file, mapping, view, locks, path))
     }
 
-    /// The private state. A forked child gets an error, since a thread that it lacks may hold it.
-    pub(super) fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
-        if !self.home.is_current() {
-            return Err(inherited());
-        }
-        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    pub(super) fn file(&self) -> &File {
+        &self.file
     }
 
-    pub(in crate::shm) fn claim(&self, len: usize, align: usize) -> Result<Span, Error> {
-        self.state()?.claim(&self.view, len, align)
+    pub(super) fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
     }
 
-    pub(in crate::shm) fn release(&self, span: Span) {
-        let Ok(mut state) = self.state() else { return };
-        let is_lent = state.withheld.iter().any(|at| at.wrapping_sub(span.addr()) < span.len());
-        if !is_lent && let Some(claims) = &mut state.claims {
-            claims.release(&self.view, span);
-        }
+    pub(super) fn fallbacks(&self) -> Fallbacks {
+        self.fallbacks
     }
 
-    /// Keeps the chunks around `address` until the seat is reclaimed.
-    pub(in crate::shm) fn withhold(&self, address: usize) {
-        if let Ok(mut state) = self.state() {
-            state.withheld.push(address);
-        }
-    }
-
-    /// The seat, for the one endpoint that it ever has. It also claims `first_claim` bytes.
-    pub(in crate::shm) fn seat_endpoint(
-        &self,
-        first_claim: usize,
-    ) -> Result<(PeerId, Option<Span>), Error> {
-        let mut state = self.state()?;
-        let me = state.seat(&self.view)?.0.id();
-        if state.has_had_endpoint {
-            return Err(error(ErrorKind::AlreadyExists, "this seat has had its endpoint")
-                .with_cure("take another with `Region::reopen`"));
-        }
-        let claimed = (first_claim > 0).then(|| state.claim(&self.view, first_claim, 1));
-        let claimed = claimed.transpose()?;
-        state.has_had_endpoint = true;
-        Ok((me, claimed))
-    }
-
-    /// Asks the kernel whether the tenants of `seats` live.
-    pub(in crate::shm) fn probe(&self, seats: impl Iterator<Item = usize>) {
-        let Ok(state) = self.state() else { return };
-        let (Some(locks), mine) = (&state.locks, state.me().map(PeerId::seat)) else { return };
-        seats.filter(|&seat| Some(seat) != mine).for_each(|seat| self.view.probe(locks, seat));
-    }
-
-    /// Frees the seats known to be gone that no one needs, and counts them.
-    pub(in crate::shm) fn reclaim(&self) -> usize {
-        let Ok(state) = self.state() else { return 0 };
-        state.locks.as_ref().map_or(0, |locks| self.view.reclaim(locks, state.me()))
+    pub(super) fn mapping(&self) -> &Mapping {
+        &self.mapping
     }
 
     /// Gives up the seat, and removes the file if no one else has it open.
     pub(super) fn leave(&self) {
-        let Ok(mut state) = self.state() else { return };
-        let Some(locks) = state.locks.take() else { return };
-        if let Some(claims) = state.claims.take() {
-            self.view.leave(&locks, claims.id());
-        }
+        let Some(locks) = self.membership().ok().and_then(|mut it| it.leave(&self.view)) else {
+            return;
+        };
         if let Some(path) = self.path.as_ref().filter(|_| !self.view.header().persist)
             && locks.depart_last()
             && is_at(&self.file, path)
@@ -207,14 +105,49 @@ impl Attachment {
     /// Lets go of the region without writing to it or removing it: after a restore, the seat may be
     /// someone else's. The addresses and the descriptor stay valid, and lead nowhere.
     pub(in crate::shm) fn abandon(&self) -> Result<(), Error> {
-        let mut state = self.state()?;
+        let mut membership = self.membership()?;
         let failed = |cause| os_error("cannot give the region up", &cause);
         let nothing = files::anonymous(None).map_err(failed)?;
         self.mapping.detach().map_err(failed)?;
-        // SAFETY: both descriptors are ours.
-        unsafe { libc::dup3(nothing.as_raw_fd(), self.file.as_raw_fd(), libc::O_CLOEXEC) };
-        (state.locks, state.claims) = (None, None);
+        files::redirect(&self.file, &nothing);
+        membership.abandon();
         Ok(())
+    }
+}
+
+impl Platform for Attachment {
+    type Locks = LockFile;
+    type ForkGuard = ForkGuard;
+
+    #[inline]
+    fn view(&self) -> &View {
+        &self.view
+    }
+
+    #[inline]
+    fn now(&self) -> Duration {
+        sys::coarse_time()
+    }
+
+    fn barrier(&self) {
+        sys::barrier();
+    }
+
+    #[inline]
+    fn fork_guard(&self) -> &ForkGuard {
+        &self.fork_guard
+    }
+
+    /// A forked child gets an error, since a thread that it lacks may hold the lock.
+    fn membership(&self) -> Result<impl DerefMut<Target = Membership<LockFile>>, Error> {
+        if !self.fork_guard.is_current() {
+            return Err(inherited());
+        }
+        Ok(self.membership.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn node(&self) -> u32 {
+        sys::current_node()
     }
 }
 

@@ -5,15 +5,17 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use pinpool_core::shm::protocol::{Header, MAX_PLACEMENTS, Placement, View, step};
+use pinpool_core::shm::protocol::{
+    Header, MAX_PLACEMENTS, Placement, Platform, View, error, invalid, step,
+};
 use pinpool_core::{Error, ErrorKind, Fallbacks};
 
-use super::Region;
 use super::attachment::Attachment;
 use super::files::{self, Draft};
+use super::handle::Region;
 use super::locks::{LockFile, is_at};
 use super::mapping::{Mapping, page_size_of};
-use crate::shm::{error, invalid, os_error, sys};
+use crate::shm::sys::{self, os_error};
 use crate::{HugePageSize, HugePages, Numa, memory, os};
 
 /// The settings of a new [`Region`].
@@ -29,12 +31,24 @@ pub struct RegionBuilder {
     bindings: Vec<(Range<usize>, u32)>,
 }
 
-impl RegionBuilder {
-    pub(super) fn new(size: usize) -> Self {
+impl Region {
+    /// Starts a region of `size` bytes, tables included, rounded up to whole pages. It is anonymous
+    /// unless it is given a name or a path, and then leaves nothing behind whoever is killed.
+    pub fn builder(size: usize) -> RegionBuilder {
         let (huge_pages, bindings) = Default::default();
-        Self { size, seats: 64, chunk_size: None, path: None, persist: false, huge_pages, bindings }
+        RegionBuilder {
+            size,
+            seats: 64,
+            chunk_size: None,
+            path: None,
+            persist: false,
+            huge_pages,
+            bindings,
+        }
     }
+}
 
+impl RegionBuilder {
     /// How many processes can use the region at once: 64 by default, and at most 4,096. The tables
     /// take 8 bytes for each pair of seats.
     pub fn seats(self, seats: usize) -> Self {
@@ -105,7 +119,7 @@ impl RegionBuilder {
             Some(path) => error.with_detail(path.display()),
             None => error,
         })?;
-        event!(debug, "created a region of {} bytes at {path:?}", attachment.view.header().size);
+        event!(debug, "created a region of {} bytes at {path:?}", attachment.view().header().size);
         Ok(Region::new(attachment))
     }
 
@@ -174,7 +188,7 @@ impl RegionBuilder {
         let wants_huge = matches!(self.huge_pages, HugePages::Prefer(_) | HugePages::Require(_));
         let size = self.size.next_multiple_of(if wants_huge { page.max(2 << 20) } else { page });
         let no_room = |cause| shortage(size, is_huge, path.is_some(), &cause);
-        if path.is_none() && size as u64 > total_memory() {
+        if path.is_none() && size as u64 > sys::total_memory() {
             // The kernel would sooner kill a process than refuse.
             return Err(no_room(io::Error::from_raw_os_error(libc::ENOMEM)));
         }
@@ -194,17 +208,16 @@ impl RegionBuilder {
         locks.arrive()?;
         let Some((draft, path)) = draft.zip(path) else {
             files::seal(&file).map_err(|cause| creation_error(&cause))?;
-            return Ok(Attachment::new(file, mapping, view, locks, None, fallbacks));
+            return Ok(Attachment::new(file, mapping, view, locks, None).with_fallbacks(fallbacks));
         };
         draft.publish(&file, path).map_err(|cause| creation_error(&cause))?;
         drop(mapping);
         // What was opened without a name stays "deleted" to `/proc`, and so to a checkpointer.
-        let mut named = files::open(path)
+        let named = files::open(path)
             .map_err(|cause| creation_error(&cause))
             .and_then(|named| Attachment::open(named, Some(path.to_owned()), true))
             .inspect_err(|_| _ = is_at(&file, path).then(|| std::fs::remove_file(path)))?;
-        named.fallbacks = fallbacks;
-        Ok(named)
+        Ok(named.with_fallbacks(fallbacks))
     }
 
     /// Binds the ranges, and says which chunks lie wholly in each.
@@ -276,15 +289,4 @@ fn shortage(size: usize, is_huge: bool, has_path: bool, cause: &io::Error) -> Er
         _ => return os_error("cannot reserve the region", cause).with_request(size),
     };
     error(ErrorKind::Exhausted, what).with_os_code(code).with_request(size).with_cure(cure)
-}
-
-#[allow(clippy::unnecessary_cast, reason = "the fields are narrower on 32-bit targets")]
-fn total_memory() -> u64 {
-    // SAFETY: zero is a valid `sysinfo`, and the call only writes it.
-    let (result, info) = unsafe {
-        let mut info: libc::sysinfo = std::mem::zeroed();
-        (libc::sysinfo(&mut info), info)
-    };
-    let units = info.totalram as u64 + info.totalswap as u64;
-    if result == 0 { units.saturating_mul(info.mem_unit.into()) } else { u64::MAX }
 }

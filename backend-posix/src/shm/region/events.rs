@@ -1,11 +1,13 @@
 //! A region at a checkpoint.
+#![allow(unsafe_code)]
 
 use std::os::unix::ffi::OsStrExt;
 
 use pinpool_core::Error;
 use pinpool_core::lifecycle::{Event, Layer, Lifecycle};
+use pinpool_core::shm::protocol::Platform;
 
-use super::Region;
+use super::handle::Region;
 
 /// An event on one clone is an event on all.
 ///
@@ -23,13 +25,13 @@ impl<M> Lifecycle for Region<M> {
     }
 
     fn check(&self, event: Event) -> Result<(), Error> {
-        self.attachment.state()?.phase.after(event).map(drop)
+        self.attachment().membership()?.phase().after(event).map(drop)
     }
 
     unsafe fn apply(&mut self, event: Event, files: &mut dyn FnMut(&[u8])) -> Result<(), Error> {
-        let state = self.attachment.state()?;
-        let (phase, is_given_up) = (state.phase.after(event)?, state.is_given_up());
-        drop(state);
+        let membership = self.attachment().membership()?;
+        let (phase, is_given_up) = (membership.phase().after(event)?, membership.locks().is_err());
+        drop(membership);
         match event {
             Event::Checkpoint => {
                 if let Some(path) = self.path().filter(|_| !is_given_up) {
@@ -37,14 +39,14 @@ impl<M> Lifecycle for Region<M> {
                     files(path.as_os_str().as_bytes());
                 }
             }
-            Event::Restart => self.attachment.abandon()?,
+            Event::Restart => self.attachment().abandon()?,
             Event::Terminate => {
-                self.attachment.leave();
-                self.attachment.abandon()?;
+                self.attachment().leave();
+                self.attachment().abandon()?;
             }
             _ => {}
         }
-        self.attachment.state()?.phase = phase;
+        self.attachment().membership()?.set_phase(phase);
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
 //! Making, naming and inspecting the files behind regions.
+#![allow(unsafe_code)]
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -9,12 +10,12 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
-use pinpool_core::shm::protocol::{HEADER_LEN, Header, Span};
+use pinpool_core::shm::protocol::{HEADER_LEN, Header, SharedBytes, error, invalid};
 use pinpool_core::{Error, ErrorKind};
 
 use super::locks::proc_path;
 use crate::os;
-use crate::shm::{error, invalid, os_error};
+use crate::shm::sys::os_error;
 
 /// Where named regions live.
 pub(super) const DIRECTORY: &str = "/dev/shm";
@@ -129,8 +130,8 @@ pub(super) fn read_header(file: &File) -> Result<Header, Error> {
     let start = &mut page.0[..metadata.len().min(HEADER_LEN as u64) as usize];
     file.read_exact_at(start, 0).map_err(unreadable)?;
     let len = start.len();
-    // SAFETY: the buffer outlives the span.
-    Header::read(unsafe { Span::new(NonNull::from(start).cast(), len) }, metadata.len())
+    // SAFETY: the buffer outlives this use of it.
+    Header::read(unsafe { SharedBytes::new(NonNull::from(start).cast(), len) }, metadata.len())
 }
 
 /// Opens what may be a region, without hanging on what is not.
@@ -140,4 +141,10 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
         .write(true)
         .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
         .open(path)
+}
+
+/// Makes the descriptor of `file` refer to the open file of `other`.
+pub(super) fn redirect(file: &File, other: &File) {
+    // SAFETY: both descriptors are open, and that of `file` stays so.
+    unsafe { libc::dup3(other.as_raw_fd(), file.as_raw_fd(), libc::O_CLOEXEC) };
 }

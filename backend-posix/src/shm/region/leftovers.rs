@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use pinpool_core::shm::protocol::error;
 use pinpool_core::{Error, ErrorKind};
 
 use super::files;
 use super::locks::{LockFile, is_at};
-use crate::shm::{error, os_error};
+use crate::shm::sys::os_error;
 
 /// The file of a region that no process has open, and that was not meant to persist.
 ///
@@ -58,7 +59,7 @@ impl Leftover {
         let mut found: Vec<_> = entries
             .filter_map(|entry| {
                 let (_, locks, size) = open_transient(&entry.path())?;
-                (!locks.has_company()).then(|| Self { path: entry.path(), size })
+                (!locks.is_open_elsewhere()).then(|| Self { path: entry.path(), size })
             })
             .collect();
         found.sort_by(|a, b| a.path.cmp(&b.path));

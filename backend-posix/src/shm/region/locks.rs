@@ -3,6 +3,7 @@
 //! They belong to an open file description, so they work across PID namespaces and stay while the
 //! holder is merely stopped. Fork, descriptor passing and mappings all share a description. So the
 //! locks have one of their own, and an at-fork handler closes it in the child.
+#![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
 use std::fs::File;
@@ -16,7 +17,7 @@ use pinpool_core::Error;
 use pinpool_core::shm::protocol::{Locks, PRESENCE_BYTE};
 
 use crate::os::{self, Process};
-use crate::shm::os_error;
+use crate::shm::sys::os_error;
 
 /// The descriptors that a forked child must close. A fork holds the lock, so it never falls between
 /// the opening of one and its entry here.
@@ -76,9 +77,9 @@ pub(super) fn is_at(file: &File, path: &Path) -> bool {
 
 /// A description of a region's file that serves for locks alone.
 #[derive(Debug)]
-pub(super) struct LockFile {
+pub(in crate::shm) struct LockFile {
     fd: RawFd,
-    home: Process,
+    process: Process,
 }
 
 impl LockFile {
@@ -89,7 +90,7 @@ impl LockFile {
             fds.push(fd);
             Ok(fd)
         });
-        opened.map(|fd| Self { fd, home: Process::current() }).map_err(|cause| {
+        opened.map(|fd| Self { fd, process: Process::current() }).map_err(|cause| {
             os_error("cannot open the region again for its locks", &cause)
                 .with_detail(path)
                 .with_cure("mount /proc, and let this user write the file")
@@ -102,7 +103,7 @@ impl LockFile {
     }
 
     /// Whether another process has the region open.
-    pub(super) fn has_company(&self) -> bool {
+    pub(super) fn is_open_elsewhere(&self) -> bool {
         self.is_locked(PRESENCE_BYTE)
     }
 
@@ -155,7 +156,7 @@ impl Locks for LockFile {
 
 impl Drop for LockFile {
     fn drop(&mut self) {
-        if !self.home.is_current() {
+        if !self.process.is_current() {
             return;
         }
         // Closing is not enough while a child that is about to exec shares the description.

@@ -1,11 +1,12 @@
 //! A region's file in this process's address space.
+#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
-use pinpool_core::shm::protocol::Span;
+use pinpool_core::shm::protocol::SharedBytes;
 
 use crate::os;
 
@@ -16,7 +17,7 @@ const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORES
 /// every process.
 #[derive(Debug)]
 pub(super) struct Mapping {
-    bytes: Span,
+    bytes: SharedBytes,
     page: usize,
 }
 
@@ -58,11 +59,11 @@ impl Mapping {
                 libc::munmap(start, skip);
             }
             libc::munmap(base.byte_add(len), align - skip);
-            Ok(Self { bytes: Span::new(NonNull::new_unchecked(mapped.cast()), len), page })
+            Ok(Self { bytes: SharedBytes::new(NonNull::new_unchecked(mapped.cast()), len), page })
         }
     }
 
-    pub(super) fn bytes(&self) -> Span {
+    pub(super) fn bytes(&self) -> SharedBytes {
         self.bytes
     }
 

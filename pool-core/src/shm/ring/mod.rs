@@ -7,12 +7,12 @@
 mod reader;
 mod writer;
 
-pub use reader::{Body, Glance, Reader, Receipt, Record};
+pub use reader::{Body, Peek, Reader, Record, ReturnPath};
 pub use writer::Writer;
 
 use super::bell::Bell;
 use super::seats::PeerId;
-use super::span::{Span, Word};
+use super::shared_bytes::{SharedBytes, Word};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed};
 
 // The control block. Each word has one writer, and those that change often have 128 bytes each.
@@ -20,12 +20,12 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed};
 const SENDER: usize = 0;
 /// Sender: the length of the ring, with this block.
 const LEN: usize = 4;
-/// Sender: the call for credit and loans.
-const SENDER_CALL: usize = 8;
-/// Receiver: the call for messages. It starts raised.
-const RECEIVER_CALL: usize = 64;
+/// Sender: the wake flag for credit and loans.
+const SENDER_FLAG: usize = 8;
+/// Receiver: the wake flag for messages. It starts raised.
+const RECEIVER_FLAG: usize = 64;
 /// Receiver: 0, then [`HELD`], then [`DONE`].
-const GRIP: usize = 68;
+const READER_STATE: usize = 68;
 /// Receiver: how many bytes of cells it has finished with, wrapping.
 const CREDIT: usize = 128;
 /// Receiver: pairs of words with a bit for each of 32 loan slots, and a return flips one of the two.
@@ -77,7 +77,7 @@ const WRAP: u32 = 6;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Ends {
     pub(super) me: PeerId,
-    pub(super) heap: Span,
+    pub(super) heap: SharedBytes,
     /// The other end's bell.
     pub(super) bell: Bell,
     /// The other end's state word.
@@ -95,16 +95,16 @@ fn next_stamp(stamp: u32) -> u32 {
     stamp % STAMP + FIRST_STAMP
 }
 
-fn cells(ring: Span) -> Span {
+fn cells(ring: SharedBytes) -> SharedBytes {
     ring.part(CONTROL_LEN, (ring.len() - CONTROL_LEN) / CELL * CELL)
 }
 
 /// The length of the ring at the start of `bytes`, if `sender` made it.
-pub(super) fn stated_len(bytes: Span, sender: PeerId) -> Option<u32> {
+pub(super) fn stated_len(bytes: SharedBytes, sender: PeerId) -> Option<u32> {
     (bytes.word(SENDER).load(Relaxed) == sender.to_bits()).then(|| bytes.word(LEN).load(Relaxed))
 }
 
-pub(super) fn grip(ring: Span) -> u32 {
+pub(super) fn reader_state(ring: SharedBytes) -> u32 {
     // Acquire: after `DONE` the memory is reused, and the receiver's reads must be over.
-    ring.word(GRIP).load(Acquire)
+    ring.word(READER_STATE).load(Acquire)
 }

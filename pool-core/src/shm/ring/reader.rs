@@ -1,23 +1,23 @@
 //! The receiving end of a ring.
 
 use super::*;
-use crate::shm::Damage;
-use crate::shm::bell::Call;
-use crate::shm::protocol::step;
+use crate::shm::bell::WakeFlag;
+use crate::shm::errors::Damage;
+use crate::shm::step::step;
 use crate::sync::atomic::Ordering::Release;
 
-/// What a record brings. Its spans have been checked, and stay put until the record is consumed
+/// What a record brings. Its ranges have been checked, and stay put until the record is consumed
 /// and the credit is next returned, or for a loan until it is given back.
 #[derive(Clone, Copy, Debug)]
 pub enum Body {
     /// A message.
-    Whole(Span),
+    Whole(SharedBytes),
     /// The length of a message that follows in pieces.
     Begin(usize),
     /// The next piece.
-    Piece(Span),
+    Piece(SharedBytes),
     /// A buffer, and the slot through which it goes back.
-    Loan(Span, usize),
+    Loan(SharedBytes, usize),
 }
 
 /// A private copy of a record's header.
@@ -32,13 +32,13 @@ pub struct Record {
     weight: usize,
 }
 
-/// What a quick look at a ring found.
+/// What [`Reader::take_inline`] found.
 #[derive(Clone, Copy, Debug)]
-pub enum Glance {
+pub enum Peek {
     /// Nothing.
     Empty,
     /// A message and its tag, now consumed.
-    Inline(u8, Span),
+    Inline(u8, SharedBytes),
     /// Something that takes [`Reader::peek`].
     Other,
 }
@@ -46,7 +46,7 @@ pub enum Glance {
 /// The receiving end of a ring.
 #[derive(Debug)]
 pub struct Reader {
-    cells: Span,
+    cells: SharedBytes,
     /// Where the next record is. There is always a cell there.
     at: usize,
     stamp: u32,
@@ -55,16 +55,16 @@ pub struct Reader {
     owed: usize,
     lap: u32,
     credit: Word,
-    heap: Span,
-    receipt: Receipt,
+    heap: SharedBytes,
+    return_path: ReturnPath,
     returns: [u32; MAX_LOANS / 32],
 }
 
 impl Reader {
-    pub(in crate::shm) fn new(ring: Span, ends: Ends) -> Self {
-        ring.word(GRIP).store(HELD, Relaxed);
+    pub(in crate::shm) fn new(ring: SharedBytes, ends: Ends) -> Self {
+        ring.word(READER_STATE).store(HELD, Relaxed);
         step("accept: held");
-        let sender_call = Call::new(ring.word(SENDER_CALL), &ends.bell);
+        let sender_flag = WakeFlag::new(ring.word(SENDER_FLAG), &ends.bell);
         Self {
             cells: cells(ring),
             at: 0,
@@ -74,14 +74,14 @@ impl Reader {
             lap: 0,
             credit: ring.word(CREDIT),
             heap: ends.heap,
-            receipt: Receipt { ring, sender_call, bell: ends.bell },
+            return_path: ReturnPath { ring, sender_flag, bell: ends.bell },
             returns: [0; _],
         }
     }
 
     /// What gives loans back, and says when this end is done.
-    pub fn receipt(&self) -> Receipt {
-        self.receipt
+    pub fn return_path(&self) -> ReturnPath {
+        self.return_path
     }
 
     /// The position of the next record.
@@ -115,10 +115,10 @@ impl Reader {
     /// Consumes the next record if it is a whole inline message whose tag is `wanted`. This is the
     /// short way through [`peek`](Self::peek) and [`consume`](Self::consume).
     #[inline(always)]
-    pub fn glance(&mut self, wanted: impl FnOnce(u8) -> bool) -> Glance {
+    pub fn take_inline(&mut self, wanted: impl FnOnce(u8) -> bool) -> Peek {
         let header = self.header();
         if header & (STAMP | KIND) != self.stamp | INLINE {
-            return if self.is_stale(header) { Glance::Empty } else { Glance::Other };
+            return if self.is_stale(header) { Peek::Empty } else { Peek::Other };
         }
         let (tag, len) = ((header >> 8) as u8, (header >> 16) as usize);
         // A branch, unlike arithmetic, lets the CPU fetch the next header before this one is here.
@@ -128,12 +128,12 @@ impl Reader {
             size = footprint(len);
         }
         if self.at + size >= self.cells.len() || !wanted(tag) {
-            return Glance::Other;
+            return Peek::Other;
         }
         let bytes = self.cells.part(self.at + PAYLOAD, len);
         self.at += size;
         self.owed += size;
-        Glance::Inline(tag, bytes)
+        Peek::Inline(tag, bytes)
     }
 
     /// The next record, which stays the next until it is consumed.
@@ -195,35 +195,36 @@ impl Reader {
             // Release: our reads are over before the sender writes there again.
             self.credit.store(self.position(), Release);
             step("receive: credited");
-            self.receipt.notify();
+            self.return_path.notify();
         }
     }
 
-    /// [`Receipt::give_back`], but cheaper.
+    /// [`ReturnPath::give_back`], but cheaper.
     pub fn give_back(&mut self, slot: usize) {
         self.returns[slot / 32] ^= 1 << (slot % 32);
         // Release: our accesses to the buffer are over.
-        self.receipt.ring.word(RETURNS + slot / 32 * 8).store(self.returns[slot / 32], Release);
+        self.return_path.ring.word(RETURNS + slot / 32 * 8).store(self.returns[slot / 32], Release);
         step("loan: returned");
-        self.receipt.notify();
+        self.return_path.notify();
     }
 
     /// Asks the sender to ring our bell after each record, or to stop. After asking, the caller
     /// issues the platform's barrier and looks once more.
-    pub fn set_call(&self, raised: bool) {
-        Call::new(self.receipt.ring.word(RECEIVER_CALL), &self.receipt.bell).set(raised);
+    pub fn set_wake_flag(&self, raised: bool) {
+        WakeFlag::new(self.return_path.ring.word(RECEIVER_FLAG), &self.return_path.bell)
+            .set(raised);
     }
 }
 
 /// The part of a receiving end that its loans keep. Any thread may use it, and it cannot fail.
 #[derive(Clone, Copy, Debug)]
-pub struct Receipt {
-    ring: Span,
-    sender_call: Call,
+pub struct ReturnPath {
+    ring: SharedBytes,
+    sender_flag: WakeFlag,
     bell: Bell,
 }
 
-impl Receipt {
+impl ReturnPath {
     /// Returns the loan in `slot`.
     pub fn give_back(&self, slot: usize) {
         // Release: our accesses to the buffer are over.
@@ -234,14 +235,14 @@ impl Receipt {
 
     /// Says that nothing will touch the ring or its loans again.
     pub fn finish(&self) {
-        self.ring.word(GRIP).store(DONE, Release);
+        self.ring.word(READER_STATE).store(DONE, Release);
         step("accept: done");
         self.bell.ring(Bell::ROSTER);
     }
 
     #[inline]
     fn notify(&self) {
-        if self.sender_call.is_raised() {
+        if self.sender_flag.is_raised() {
             self.bell.ring(Bell::ROOM);
         }
     }

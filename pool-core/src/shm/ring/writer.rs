@@ -1,9 +1,9 @@
 //! The sending end of a ring.
 
 use super::*;
-use crate::shm::Damage;
-use crate::shm::bell::{Call, ones};
-use crate::shm::protocol::step;
+use crate::shm::bell::{WakeFlag, ones};
+use crate::shm::errors::Damage;
+use crate::shm::step::step;
 use crate::sync::atomic::Ordering::Release;
 
 const LOAN_WORDS: usize = MAX_LOANS / 32;
@@ -11,7 +11,7 @@ const LOAN_WORDS: usize = MAX_LOANS / 32;
 /// The sending end of a ring. Each record needs [`make_room`](Self::make_room) to succeed first.
 #[derive(Debug)]
 pub struct Writer {
-    cells: Span,
+    cells: SharedBytes,
     /// Where the next record goes. Unless it is 0, the cell there is ours: a record always leaves
     /// one after it, for the next header or the end of the lap.
     at: usize,
@@ -21,15 +21,15 @@ pub struct Writer {
     /// The last lap left cells that start with something other than its stamp, so each record
     /// clears the header after it.
     must_clear: bool,
-    /// This lap does so to the next.
-    soiled: bool,
-    receiver_call: Call,
+    /// This lap has a record of several cells, so the next one must clear headers.
+    has_long_records: bool,
+    receiver_flag: WakeFlag,
     open_word: u32,
     ends: Ends,
     /// The position of this lap's start.
     lap: u32,
     credit: u32,
-    ring: Span,
+    ring: SharedBytes,
     /// The loan slots in use, and the bits of the receiver's returns as last seen.
     lent: [u32; LOAN_WORDS],
     returns: [u32; LOAN_WORDS],
@@ -41,20 +41,20 @@ impl Writer {
     /// The most that the record of a fragment, a beginning or a loan needs.
     pub const REFERENCE_LEN: usize = 16;
 
-    pub(in crate::shm) fn new(ring: Span, ends: Ends, receiver: PeerId) -> Self {
+    pub(in crate::shm) fn new(ring: SharedBytes, ends: Ends, receiver: PeerId) -> Self {
         // Unnamed words too, so that a later release can take 0 there for "not known".
         (0..=CONTROL_LEN).step_by(4).for_each(|at| ring.word(at).store(0, Relaxed));
         ring.word(SENDER).store(ends.me.to_bits(), Relaxed);
         ring.word(LEN).store(ring.len() as u32, Relaxed);
-        ring.word(RECEIVER_CALL).store(1, Relaxed);
+        ring.word(RECEIVER_FLAG).store(1, Relaxed);
         let writer = Self {
             cells: cells(ring),
             at: 0,
             limit: cells(ring).len(),
             stamp: FIRST_STAMP,
             must_clear: true,
-            soiled: false,
-            receiver_call: Call::new(ring.word(RECEIVER_CALL), &ends.bell),
+            has_long_records: false,
+            receiver_flag: WakeFlag::new(ring.word(RECEIVER_FLAG), &ends.bell),
             open_word: receiver.open_word(),
             ends,
             lap: 0,
@@ -64,7 +64,7 @@ impl Writer {
             returns: [0; LOAN_WORDS],
             lent_words: 0,
         };
-        writer.set_call(false);
+        writer.set_wake_flag(false);
         writer
     }
 
@@ -74,7 +74,7 @@ impl Writer {
     }
 
     /// The ring, with its control block.
-    pub fn ring(&self) -> Span {
+    pub fn ring(&self) -> SharedBytes {
         self.ring
     }
 
@@ -137,9 +137,9 @@ impl Writer {
         if self.at != 0 && self.at + footprint(len) + CELL > self.cells.len() {
             self.cells.word(self.at).store(self.stamp | WRAP, Release);
             step("send: wrapped");
-            self.must_clear = self.soiled || self.at + CELL != self.cells.len();
+            self.must_clear = self.has_long_records || self.at + CELL != self.cells.len();
             self.lap = self.lap.wrapping_add(self.cells.len() as u32);
-            (self.at, self.stamp, self.soiled) = (0, next_stamp(self.stamp), false);
+            (self.at, self.stamp, self.has_long_records) = (0, next_stamp(self.stamp), false);
             self.notify();
         }
         self.refresh()?;
@@ -148,13 +148,13 @@ impl Writer {
 
     /// Sends `len` bytes, which `fill` writes, in the ring itself.
     #[inline]
-    pub fn inline(&mut self, part: Part, tag: u8, len: usize, fill: impl FnOnce(Span)) {
+    pub fn inline(&mut self, part: Part, tag: u8, len: usize, fill: impl FnOnce(SharedBytes)) {
         self.push(INLINE + part as u32, tag, len, |record| fill(record.rest(PAYLOAD)));
     }
 
     /// Sends bytes of the heap, which stay untouched until the receiver [`is_past`](Self::is_past).
     #[inline]
-    pub fn fragment(&mut self, part: Part, tag: u8, bytes: Span) {
+    pub fn fragment(&mut self, part: Part, tag: u8, bytes: SharedBytes) {
         let offset = (bytes.addr() - self.ends.heap.addr()) as u64;
         self.push(FRAGMENT + part as u32, tag, 8, |record| {
             record.word(EXTRA).store(bytes.len() as u32, Relaxed);
@@ -168,7 +168,7 @@ impl Writer {
     }
 
     /// Lends bytes of the heap, and returns the loan's slot. It sends nothing if all are in use.
-    pub fn lend(&mut self, tag: u8, bytes: Span) -> Option<usize> {
+    pub fn lend(&mut self, tag: u8, bytes: SharedBytes) -> Option<usize> {
         let word = self.lent.iter().position(|&bits| bits != u32::MAX)?;
         let slot = 32 * word + self.lent[word].trailing_ones() as usize;
         self.lent[word] |= 1 << (slot % 32);
@@ -189,10 +189,10 @@ impl Writer {
 
     /// Names the slot of each loan that has come back.
     pub fn collect(&mut self, mut each: impl FnMut(usize)) -> Result<(), Damage> {
-        let mut is_sound = true;
+        let mut is_valid = true;
         for word in 0..self.lent_words {
             let returned = self.returned(word);
-            is_sound &= returned & !self.lent[word] == 0;
+            is_valid &= returned & !self.lent[word] == 0;
             ones(returned & self.lent[word]).for_each(|bit| each(32 * word + bit));
             self.lent[word] &= !returned;
             self.returns[word] ^= returned;
@@ -200,7 +200,7 @@ impl Writer {
         while self.lent_words > 0 && self.lent[self.lent_words - 1] == 0 {
             self.lent_words -= 1;
         }
-        if is_sound { Ok(()) } else { Err(Damage("a peer returns a buffer that it was not lent")) }
+        if is_valid { Ok(()) } else { Err(Damage("a peer returns a buffer that it was not lent")) }
     }
 
     /// Whether the loan in `slot` has come back since the last [`collect`](Self::collect).
@@ -216,12 +216,12 @@ impl Writer {
 
     /// Asks the receiver to ring our bell when it hands something back, or to stop. After asking,
     /// the caller issues the platform's barrier and looks once more.
-    pub fn set_call(&self, raised: bool) {
-        Call::new(self.ring.word(SENDER_CALL), &self.ends.bell).set(raised);
+    pub fn set_wake_flag(&self, raised: bool) {
+        WakeFlag::new(self.ring.word(SENDER_FLAG), &self.ends.bell).set(raised);
     }
 
     #[inline(always)]
-    fn push(&mut self, kind: u32, tag: u8, len: usize, fill: impl FnOnce(Span)) {
+    fn push(&mut self, kind: u32, tag: u8, len: usize, fill: impl FnOnce(SharedBytes)) {
         debug_assert!(self.has_room(len) && len <= MAX_INLINE);
         let size = footprint(len);
         let record = self.cells.part(self.at, size + CELL);
@@ -230,7 +230,7 @@ impl Writer {
             record.word(size).store(0, Relaxed);
         }
         if size > CELL {
-            self.soiled = true;
+            self.has_long_records = true;
         }
         self.at += size;
         fill(record.part(0, PAYLOAD + len));
@@ -243,7 +243,7 @@ impl Writer {
 
     #[inline(always)]
     fn notify(&self) {
-        if self.receiver_call.is_raised() {
+        if self.receiver_flag.is_raised() {
             self.ring_bell();
         }
     }

@@ -1,14 +1,15 @@
 //! The free lists of an endpoint's fragments, and the fragment that a caller fills in place.
 
-use std::fmt;
-use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::fmt;
+use core::panic::RefUnwindSafe;
 
-use pinpool_core::shm::protocol::Span;
-use pinpool_core::{Error, Host, Shared};
-
-use super::builder::Settings;
-use crate::shm::Attachment;
+use super::settings::Settings;
+use crate::Error;
+use crate::shm::platform::{ForkGuard, Platform};
+use crate::shm::shared_bytes::SharedBytes;
+use crate::sync::Mutex;
 
 /// Which of the two sizes a fragment has.
 pub(super) type Class = usize;
@@ -18,7 +19,7 @@ pub(super) const LARGE: Class = 1;
 /// A whole fragment.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
-    pub(super) bytes: Span,
+    pub(super) bytes: SharedBytes,
     pub(super) class: Class,
 }
 
@@ -27,28 +28,13 @@ struct List {
     size: usize,
     count: usize,
     /// A stack, so that the fragments in use are the ones in the cache.
-    free: Vec<Span>,
+    free: Vec<SharedBytes>,
 }
 
-/// Where a dropped [`Fragment`] waits for its endpoint.
-#[derive(Debug)]
-struct Returns {
-    attachment: Arc<Attachment>,
-    slots: Mutex<Vec<Slot>>,
-}
-
-impl Returns {
-    fn slots(&self) -> MutexGuard<'_, Vec<Slot>> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Fragments {
+pub(super) struct FreeLists {
     lists: [List; 2],
     step: usize,
     max: usize,
-    returns: Arc<Returns>,
 }
 
 /// Fragments do not share a pair of cache lines.
@@ -56,26 +42,18 @@ fn stride(size: usize) -> usize {
     size.next_multiple_of(128)
 }
 
-impl Fragments {
+impl FreeLists {
     /// The bytes to claim for [`new`](Self::new).
     pub(super) fn first_claim(settings: &Settings) -> usize {
         stride(settings.eager_limit).saturating_mul(settings.initial_fragments)
     }
 
-    pub(super) fn new(
-        attachment: Arc<Attachment>,
-        settings: &Settings,
-        first: Option<Span>,
-    ) -> Self {
+    pub(super) fn new(settings: &Settings, first: Option<SharedBytes>) -> Self {
         let sizes = [settings.eager_limit, settings.max_fragment];
-        let mut fragments = Self {
-            lists: sizes.map(|size| List { size, count: 0, free: Vec::new() }),
-            step: settings.fragment_step,
-            max: settings.max_fragments,
-            returns: Arc::new(Returns { attachment, slots: Mutex::default() }),
-        };
-        first.into_iter().for_each(|claimed| fragments.carve(EAGER, claimed));
-        fragments
+        let lists = sizes.map(|size| List { size, count: 0, free: Vec::new() });
+        let mut free = Self { lists, step: settings.fragment_step, max: settings.max_fragments };
+        first.into_iter().for_each(|claimed| free.divide(EAGER, claimed));
+        free
     }
 
     /// The class that holds `len` bytes, or else the largest.
@@ -106,7 +84,7 @@ impl Fragments {
 
     /// The bytes that [`pop`](Self::pop) would give.
     #[inline]
-    pub(super) fn next(&self, class: Class) -> Option<Span> {
+    pub(super) fn next(&self, class: Class) -> Option<SharedBytes> {
         self.lists[class].free.last().copied()
     }
 
@@ -120,27 +98,20 @@ impl Fragments {
         self.lists[slot.class].free.push(slot.bytes);
     }
 
-    /// Takes in those that callers have dropped.
-    pub(super) fn gather(&mut self) {
-        for slot in self.returns.slots().drain(..) {
-            self.lists[slot.class].free.push(slot.bytes);
-        }
-    }
-
     /// Claims a step of fragments, or one if the region is short. At the maximum it does nothing.
-    pub(super) fn grow(&mut self, class: Class) -> Result<(), Error> {
-        let (list, attachment) = (&self.lists[class], &self.returns.attachment);
-        let claim = |count: usize| attachment.claim(stride(list.size).saturating_mul(count), 1);
+    pub(super) fn grow(&mut self, class: Class, platform: &impl Platform) -> Result<(), Error> {
+        let list = &self.lists[class];
+        let claim = |count: usize| platform.claim(stride(list.size).saturating_mul(count), 1);
         let claimed = match self.step.min(self.max - list.count) {
             0 => return Ok(()),
             1 => claim(1)?,
             count => claim(count).or_else(|_| claim(1))?,
         };
-        self.carve(class, claimed);
+        self.divide(class, claimed);
         Ok(())
     }
 
-    fn carve(&mut self, class: Class, claimed: Span) {
+    fn divide(&mut self, class: Class, claimed: SharedBytes) {
         let list = &mut self.lists[class];
         let (stride, size) = (stride(list.size), list.size);
         let count = (claimed.len() / stride).min(self.max - list.count);
@@ -148,59 +119,77 @@ impl Fragments {
         list.free.reserve(list.count);
         list.free.extend((0..count).rev().map(|index| claimed.part(index * stride, size)));
     }
+}
 
-    pub(super) fn lend<M>(&self, slot: Slot, len: usize) -> Fragment<M> {
-        let home = Some(self.returns.clone());
-        Fragment { bytes: slot.bytes.part(0, len), slot, home, memory: PhantomData }
+/// Where a dropped [`Fragment`] waits for its endpoint.
+pub(super) struct Dropped<P> {
+    platform: Arc<P>,
+    slots: Mutex<Vec<Slot>>,
+}
+
+// Nothing that can panic runs under the lock.
+impl<P: RefUnwindSafe> RefUnwindSafe for Dropped<P> {}
+
+impl<P: Platform> Dropped<P> {
+    pub(super) fn new(platform: Arc<P>) -> Arc<Self> {
+        Arc::new(Self { platform, slots: Mutex::new(Vec::new()) })
     }
 
-    pub(super) fn owns<M>(&self, fragment: &Fragment<M>) -> bool {
-        fragment.home.as_ref().is_some_and(|home| Arc::ptr_eq(home, &self.returns))
+    pub(super) fn move_to(&self, free: &mut FreeLists) {
+        self.slots.lock().drain(..).for_each(|slot| free.push(slot));
     }
 }
 
-/// Shared memory in which to build a message, so that sending it copies nothing.
-///
-/// It holds whatever was last sent in it. Dropping it gives it back unsent.
-pub struct Fragment<M = Shared> {
-    bytes: Span,
+/// Shared memory in which to build a message. Dropping it gives it back unsent.
+pub struct Fragment<P: Platform> {
+    bytes: SharedBytes,
     slot: Slot,
     /// `None` once it is sent.
-    home: Option<Arc<Returns>>,
-    memory: PhantomData<fn() -> M>,
+    owner: Option<Arc<Dropped<P>>>,
 }
 
-impl<M> Fragment<M> {
-    reading_methods!();
-    writing_methods!();
+impl<P: Platform> Fragment<P> {
+    #[inline]
+    pub(super) fn new(slot: Slot, len: usize, owner: &Arc<Dropped<P>>) -> Self {
+        Self { bytes: slot.bytes.part(0, len), slot, owner: Some(owner.clone()) }
+    }
+
+    /// The message, which is empty once it is sent.
+    #[inline]
+    pub fn bytes(&self) -> SharedBytes {
+        self.bytes
+    }
 
     /// Shortens the message to `len` bytes, if it is longer.
+    #[inline]
     pub fn truncate(&mut self, len: usize) {
         self.bytes = self.bytes.part(0, len.min(self.bytes.len()));
     }
 
-    pub(super) fn span(&self) -> Span {
-        self.bytes
+    #[inline]
+    pub(super) fn belongs_to(&self, owner: &Arc<Dropped<P>>) -> bool {
+        self.owner.as_ref().is_some_and(|mine| Arc::ptr_eq(mine, owner))
     }
 
-    pub(super) fn into_parts(mut self) -> (Slot, usize) {
-        self.home = None;
-        (self.slot, self.bytes.len())
+    #[inline]
+    pub(super) fn take_slot(&mut self) -> Slot {
+        self.owner = None;
+        self.truncate(0);
+        self.slot
     }
 }
 
-deref_if_trusted!(mut Fragment<Host>);
-
-impl<M> Drop for Fragment<M> {
+impl<P: Platform> Drop for Fragment<P> {
     fn drop(&mut self) {
-        if let Some(home) = self.home.as_ref().filter(|home| home.attachment.home.is_current()) {
-            home.slots().push(self.slot);
+        if let Some(owner) = self.owner.as_ref().filter(|it| it.platform.fork_guard().is_current())
+        {
+            owner.slots.lock().push(self.slot);
         }
     }
 }
 
-impl<M> fmt::Debug for Fragment<M> {
+impl<P: Platform> fmt::Debug for Fragment<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fragment").field("len", &self.len()).finish_non_exhaustive()
+        f.debug_struct("Fragment").field("len", &self.bytes.len()).finish_non_exhaustive()
     }
 }

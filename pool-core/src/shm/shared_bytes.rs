@@ -1,18 +1,22 @@
 //! Bounds-checked access to bytes that another process may write.
+#![allow(unsafe_code)]
 
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use super::copy::copy;
+use super::errors::invalid;
+use crate::Error;
 use crate::sync::atomic::AtomicU32;
 use crate::sync::atomic::Ordering::Relaxed;
 
 /// A range of shared bytes. No reference points into it, except to an atomic word.
 ///
 /// The methods that take a `usize` offset panic outside the range, so an offset that came from
-/// shared memory goes through [`get`](Self::get).
+/// shared memory goes through [`get`](Self::get). Copies are plain ones, so they are only for bytes
+/// that the protocol gives to one side at a time.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub struct SharedBytes {
     ptr: NonNull<u8>,
     len: usize,
     #[cfg(loom)]
@@ -20,14 +24,14 @@ pub struct Span {
 }
 
 // SAFETY: the bytes are shared already, and only copied or accessed atomically.
-unsafe impl Send for Span {}
-// SAFETY: as above.
-unsafe impl Sync for Span {}
+unsafe impl Send for SharedBytes {}
+// SAFETY: it is `Copy`, so sharing it allows no more than sending it.
+unsafe impl Sync for SharedBytes {}
 
-impl Span {
+impl SharedBytes {
     /// # Safety
     ///
-    /// The bytes are initialised, readable and writable for as long as this span, or anything made
+    /// The bytes are initialised, readable and writable for as long as this value, or anything made
     /// from it, is used.
     #[inline]
     pub unsafe fn new(ptr: NonNull<u8>, len: usize) -> Self {
@@ -37,6 +41,13 @@ impl Span {
             #[cfg(loom)]
             model: model::Model::leak(ptr.addr().get(), len),
         }
+    }
+
+    /// Memory that is never freed.
+    pub fn from_static(words: &'static mut [u32]) -> Self {
+        let len = size_of_val(words);
+        // SAFETY: the borrow is exclusive, and never ends.
+        unsafe { Self::new(NonNull::from(words).cast(), len) }
     }
 
     /// The first byte.
@@ -67,6 +78,16 @@ impl Span {
     #[inline]
     pub fn get(self, offset: u64, len: u64) -> Option<Self> {
         (offset.checked_add(len)? <= self.len as u64).then(|| self.part(offset as _, len as _))
+    }
+
+    /// [`get`](Self::get), with the error for a caller's bad range.
+    #[inline]
+    pub fn range(self, offset: usize, len: usize) -> Result<Self, Error> {
+        self.get(offset as u64, len as u64).ok_or_else(|| {
+            invalid("the range passes the end of the bytes")
+                .with_request(offset.saturating_add(len))
+                .with_limit("their length", self.len)
+        })
     }
 
     /// The `len` bytes at `offset`.
@@ -104,9 +125,17 @@ impl Span {
         self.read_uninit(unsafe { &mut *(core::ptr::from_mut(to) as *mut [MaybeUninit<u8>]) });
     }
 
-    /// Initialises `to` from the first bytes.
+    /// Adds the bytes to a vector that has room for them.
+    #[cfg(feature = "alloc")]
+    #[inline(always)]
+    pub fn append_to(self, vec: &mut alloc::vec::Vec<u8>) {
+        self.read_uninit(&mut vec.spare_capacity_mut()[..self.len]);
+        // SAFETY: those bytes are now initialised.
+        unsafe { vec.set_len(vec.len() + self.len) };
+    }
+
     #[inline]
-    pub fn read_uninit(self, to: &mut [MaybeUninit<u8>]) {
+    fn read_uninit(self, to: &mut [MaybeUninit<u8>]) {
         let from = self.part(0, to.len());
         #[cfg(loom)]
         self.model.read(from);
@@ -132,12 +161,12 @@ impl Span {
 
     #[inline]
     pub(super) fn word(self, offset: usize) -> Word {
-        let span = self.part(offset, 4);
-        assert!(span.addr().is_multiple_of(4));
+        let bytes = self.part(offset, 4);
+        assert!(bytes.addr().is_multiple_of(4));
         #[cfg(not(loom))]
-        return Word(span.ptr.cast());
+        return Word(bytes.ptr.cast());
         #[cfg(loom)]
-        Word(self.model.word(span).into())
+        Word(self.model.word(bytes).into())
     }
 
     /// Each of its whole words.
@@ -160,13 +189,13 @@ impl Span {
     }
 }
 
-/// One atomic word of a [`Span`].
+/// One atomic word of a [`SharedBytes`].
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Word(NonNull<AtomicU32>);
 
 // SAFETY: it stands for a shared reference to an atomic.
 unsafe impl Send for Word {}
-// SAFETY: as above.
+// SAFETY: an atomic is `Sync`.
 unsafe impl Sync for Word {}
 
 impl core::ops::Deref for Word {
@@ -174,7 +203,7 @@ impl core::ops::Deref for Word {
 
     #[inline]
     fn deref(&self) -> &AtomicU32 {
-        // SAFETY: `Span::word` checked bounds and alignment, and `Span::new`'s caller vouches for
+        // SAFETY: `SharedBytes::word` checked bounds and alignment, and `SharedBytes::new`'s caller vouches for
         // the lifetime.
         unsafe { self.0.as_ref() }
     }
@@ -189,7 +218,7 @@ mod model {
     use loom::cell::UnsafeCell;
     use std::{boxed::Box, vec::Vec};
 
-    use super::{AtomicU32, Span};
+    use super::{AtomicU32, SharedBytes};
 
     #[derive(Debug)]
     pub(super) struct Model {
@@ -203,21 +232,21 @@ mod model {
             Box::leak(Box::new(Self { base, words: words.collect() }))
         }
 
-        fn under(&self, span: Span) -> &[(AtomicU32, UnsafeCell<()>)] {
-            let start = span.addr() - self.base;
-            &self.words[start / 4..(start + span.len()).div_ceil(4)]
+        fn under(&self, bytes: SharedBytes) -> &[(AtomicU32, UnsafeCell<()>)] {
+            let start = bytes.addr() - self.base;
+            &self.words[start / 4..(start + bytes.len()).div_ceil(4)]
         }
 
-        pub(super) fn word(&self, span: Span) -> &AtomicU32 {
-            &self.under(span)[0].0
+        pub(super) fn word(&self, bytes: SharedBytes) -> &AtomicU32 {
+            &self.under(bytes)[0].0
         }
 
-        pub(super) fn read(&self, span: Span) {
-            self.under(span).iter().for_each(|(_, cell)| cell.with(|_| ()));
+        pub(super) fn read(&self, bytes: SharedBytes) {
+            self.under(bytes).iter().for_each(|(_, cell)| cell.with(|_| ()));
         }
 
-        pub(super) fn write(&self, span: Span) {
-            self.under(span).iter().for_each(|(_, cell)| cell.with_mut(|_| ()));
+        pub(super) fn write(&self, bytes: SharedBytes) {
+            self.under(bytes).iter().for_each(|(_, cell)| cell.with_mut(|_| ()));
         }
     }
 }

@@ -1,0 +1,277 @@
+//! The receiving half of an endpoint: which rings to poll.
+//!
+//! Rings with traffic are polled. The others are parked: their senders ring the bell, so an idle
+//! peer costs nothing.
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::in_link::{Arrival, InLink, Interest, PrivateMemory};
+use super::message::{Message, RingGuard};
+use super::reports::Departure;
+use super::settings::Settings;
+use crate::Error;
+use crate::shm::bell::Bell;
+use crate::shm::platform::{ForkGuard, Platform};
+use crate::shm::ring::Peek;
+use crate::shm::seats::{PeerId, Standing};
+
+/// A seat has at most one link, polled or parked. A parked one has its wake flag raised.
+pub(super) struct Incoming<P: Platform> {
+    polled: Vec<InLink<P>>,
+    /// By seat.
+    parked: Box<[Option<InLink<P>>]>,
+    /// By seat: the last tenant whose ring was taken up.
+    accepted: Box<[Option<PeerId>]>,
+    /// The links that have ended. Each stays among the polled ones until it is popped from here.
+    ended: VecDeque<Departure>,
+    private: PrivateMemory,
+    bell: Bell,
+    me: PeerId,
+    return_after: usize,
+    platform: Arc<P>,
+    is_open: bool,
+}
+
+impl<P: Platform> Incoming<P> {
+    /// Opens the seat to peers.
+    pub(super) fn new(platform: Arc<P>, me: PeerId, settings: &Settings) -> Self {
+        let (view, seats) = (platform.view(), platform.view().header().seats);
+        view.open(me, settings.max_message as u32);
+        Self {
+            polled: Vec::new(),
+            parked: (0..seats).map(|_| None).collect(),
+            accepted: (0..seats).map(|_| None).collect(),
+            ended: VecDeque::new(),
+            private: PrivateMemory::new(settings.max_message),
+            bell: view.bell(me.seat()),
+            me,
+            return_after: settings.return_after,
+            platform,
+            is_open: true,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
+    #[inline]
+    pub(super) fn platform(&self) -> &Arc<P> {
+        &self.platform
+    }
+
+    /// A link's index here holds until the next call that answers, reviews, parks or pops.
+    #[inline(always)]
+    pub(super) fn polled(&self) -> &[InLink<P>] {
+        &self.polled
+    }
+
+    #[inline(always)]
+    pub(super) fn only_polled(&mut self) -> Option<&mut InLink<P>> {
+        if let [link] = &mut *self.polled { Some(link) } else { None }
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = &InLink<P>> {
+        self.polled.iter().chain(self.parked.iter().flatten())
+    }
+
+    /// The next message of a polled link, unless its tag is not `wanted`.
+    #[inline(always)]
+    pub(super) fn next(&mut self, index: usize, wanted: impl Fn(u8) -> bool) -> Option<Arrival> {
+        match self.polled[index].take_inline(&wanted) {
+            Peek::Inline(tag, bytes) => Some(Arrival::in_place(tag, bytes)),
+            Peek::Empty => None,
+            Peek::Other => self.next_of_any_kind(index, &wanted),
+        }
+    }
+
+    #[inline(never)]
+    fn next_of_any_kind(&mut self, index: usize, wanted: &dyn Fn(u8) -> bool) -> Option<Arrival> {
+        let link = &mut self.polled[index];
+        if link.has_backlog() {
+            return link.take_from_backlog(wanted, &mut self.private);
+        }
+        self.read(index, wanted)
+    }
+
+    /// The next message in a ring.
+    fn read(&mut self, index: usize, wanted: &dyn Fn(u8) -> bool) -> Option<Arrival> {
+        let (link, mut is_over) = (&mut self.polled[index], false);
+        let peer = link.peer();
+        if self.ended.iter().any(|(ended, _)| *ended == peer) {
+            return None;
+        }
+        match link.read(wanted, &mut self.private, &mut is_over) {
+            Ok(None) if is_over => self.ended.push_back((peer, None)),
+            Ok(arrival) => return arrival,
+            Err(error) => self.ended.push_back((peer, Some(error.with_detail(peer)))),
+        }
+        None
+    }
+
+    /// Makes a message of what [`next`](Self::next) has just given.
+    #[inline(always)]
+    pub(super) fn message(&mut self, index: usize, arrival: Arrival) -> Message<'_, P> {
+        self.polled[index].message(arrival, &mut self.private)
+    }
+
+    /// Empties the rings that wait for `recv` into their backlogs.
+    pub(super) fn fill_backlogs(&mut self) {
+        for index in 0..self.polled.len() {
+            for _ in 0..self.polled[index].budget() {
+                if !self.polled[index].can_add_to_backlog(&self.private) {
+                    break;
+                }
+                let next = self.read(index, &|_| true);
+                self.polled[index].add_to_backlog(next, &mut self.private);
+                if next.is_none() {
+                    break;
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_ended_links(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    /// Drops a link that has ended, and says whose it was and why.
+    pub(super) fn pop_ended(&mut self) -> Option<Departure> {
+        let (peer, damage) = self.ended.pop_front()?;
+        for link in self.polled.extract_if(.., |link| link.peer() == peer) {
+            link.discard(&mut self.private);
+        }
+        Some((peer, damage))
+    }
+
+    /// Answers the bell, and returns its reasons.
+    pub(super) fn answer(&mut self) -> u32 {
+        let bell = self.bell;
+        bell.answer(|seat| {
+            if seat < self.parked.len() {
+                self.accept(seat);
+                self.start_polling(seat);
+            }
+        })
+    }
+
+    fn start_polling(&mut self, seat: usize) {
+        if let Some(mut link) = self.parked[seat].take() {
+            link.set_wake_flag(false);
+            link.mark_active();
+            self.polled.push(link);
+        } else if let Some(link) = self.polled.iter_mut().find(|link| link.peer().seat() == seat) {
+            link.set_wake_flag(false);
+        }
+    }
+
+    /// Takes up the ring that the tenant of `seat` offers, if it is new.
+    fn accept(&mut self, seat: usize) {
+        let view = self.platform.view();
+        let Some((peer, _)) = view.tenant(seat) else { return };
+        let is_linked =
+            || self.parked[seat].is_some() || self.polled.iter().any(|it| it.peer().seat() == seat);
+        if self.accepted[seat] == Some(peer) || is_linked() {
+            return;
+        }
+        let Some(reader) = view.accept_ring(self.me, peer).transpose() else { return };
+        self.accepted[seat] = Some(peer);
+        let reader = match reader {
+            Ok(reader) => reader,
+            Err(damage) => {
+                return self.ended.push_back((peer, Some(Error::from(damage).with_detail(peer))));
+            }
+        };
+        let guard = RingGuard::new(self.platform.clone(), &reader, self.bell);
+        self.parked[seat] = Some(InLink::new(reader, peer, self.return_after, guard));
+    }
+
+    /// Whether the departure of `peer`, which is no longer open, is this half's to report.
+    pub(super) fn will_report(&mut self, peer: PeerId) -> bool {
+        self.review(peer.seat()..peer.seat() + 1);
+        self.accepted[peer.seat()] == Some(peer)
+    }
+
+    /// Finds the rings that no bell told of, since their senders died first, and marks the links of
+    /// those who have gone.
+    pub(super) fn review(&mut self, seats: core::ops::Range<usize>) {
+        for seat in seats {
+            self.accept(seat);
+            let is_open = |peer| self.platform.view().standing(peer) == Standing::Open;
+            if self.parked[seat].as_ref().is_some_and(|it| !is_open(it.peer()) || !it.is_idle()) {
+                self.start_polling(seat);
+            }
+        }
+        for link in &mut self.polled {
+            // Read before the ring is next found empty, so that all its sender wrote is seen.
+            if self.platform.view().standing(link.peer()) != Standing::Open {
+                link.start_closing();
+            }
+        }
+    }
+
+    /// Whether a polled link needs a visit.
+    pub(super) fn has_work(&self, interest: Interest) -> bool {
+        self.has_ended_links() || self.polled.iter().any(|it| it.has_work(interest, &self.private))
+    }
+
+    /// Has every link looked at anew, since a tag has got a callback.
+    pub(super) fn unstall(&mut self) {
+        self.polled.iter_mut().for_each(InLink::unstall);
+    }
+
+    /// Parks the links that brought nothing since the last sweep.
+    pub(super) fn sweep(&mut self) {
+        let quiet = self.polled.iter_mut().filter(|link| link.is_quiet());
+        if quiet.map(|link| link.set_wake_flag(true)).count() > 0 {
+            // A link can only stop being quiet, so those parked have their flags raised.
+            self.park(InLink::is_quiet);
+            self.polled.iter_mut().for_each(|link| link.set_wake_flag(false));
+        }
+        self.polled.iter_mut().for_each(InLink::mark_swept);
+    }
+
+    /// Raises every wake flag before a sleep, and parks the empty links. It issues a barrier if it
+    /// raises any, or if the caller `needs_barrier` for its own.
+    pub(super) fn park_all(&mut self, needs_barrier: bool) {
+        self.polled.iter_mut().for_each(|link| link.set_wake_flag(true));
+        if needs_barrier || !self.polled.is_empty() {
+            self.park(InLink::is_idle);
+        }
+        self.polled.iter_mut().for_each(InLink::mark_swept);
+    }
+
+    /// Makes the raised flags visible, and parks the links that are empty even after that.
+    fn park(&mut self, is_empty: impl Fn(&InLink<P>) -> bool) {
+        self.platform.barrier();
+        for link in self.polled.extract_if(.., |link| is_empty(link)) {
+            let seat = link.peer().seat();
+            self.parked[seat] = Some(link);
+        }
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.private.trim();
+    }
+
+    /// Closes the seat to peers, and lets go of their rings.
+    pub(super) fn close(&mut self) {
+        if core::mem::take(&mut self.is_open) && self.platform.fork_guard().is_current() {
+            self.platform.view().close(self.me);
+        }
+        self.polled.clear();
+        self.ended.clear();
+        self.parked.iter_mut().for_each(|link| *link = None);
+    }
+}
+
+impl<P: Platform> Drop for Incoming<P> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
