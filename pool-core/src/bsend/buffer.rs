@@ -264,9 +264,10 @@ impl<K: Send + Sync> Ticket<K> {
         self.buffer.state().charge(&mut self.pending, len);
     }
 
-    #[inline]
-    pub(super) fn set_packing(&mut self, is_packing: bool) {
-        self.pending.set_packing(is_packing);
+    /// [`State::undo`]. The message's bytes are not used again.
+    #[cold]
+    pub(super) fn undo(&mut self) {
+        self.buffer.state().undo(&mut self.pending);
     }
 }
 

@@ -67,9 +67,25 @@ impl<K: Send + Sync> Message<K> {
         }
     }
 
+    /// Lets `pack` fill it. If that fails or panics, the queue is left as if it had never come.
     #[inline]
-    pub(super) fn set_packing(&mut self, is_packing: bool) {
-        self.ticket.set_packing(is_packing);
+    pub(super) fn pack_with<E>(
+        mut self,
+        pack: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        struct Undo<'a, K: Send + Sync + 'static>(&'a mut Message<K>);
+
+        impl<K: Send + Sync> Drop for Undo<'_, K> {
+            fn drop(&mut self) {
+                self.0.ticket.undo();
+            }
+        }
+
+        let _inside = Inside::enter(self.ticket.buffer().address());
+        let undo = Undo(&mut self);
+        pack(undo.0)?;
+        core::mem::forget(undo);
+        Ok(self)
     }
 
     /// The bytes reserved. They start on a multiple of 64, unless there are none.

@@ -4,6 +4,7 @@
 //! buffer is too near. Its head decides only whether it accepts. So following the tail is enough
 //! to match the model, and a completed entry can be unlinked at once, wherever it is.
 
+use core::num::NonZeroUsize;
 use core::ptr::NonNull;
 
 use super::storage::{Header, Headers};
@@ -23,8 +24,8 @@ pub(super) struct Queue {
     below_tail: usize,
 }
 
-/// A live entry, by the offset at which it starts.
-pub(super) struct Entry(usize);
+/// A live entry, by one more than the offset at which it starts.
+pub(super) struct Entry(NonZeroUsize);
 
 /// Free room, and the live entry below it.
 #[derive(Clone, Copy)]
@@ -50,7 +51,7 @@ impl Queue {
         self.set_after(before, start);
         self.set_before(after, start);
         (self.tail, self.below_tail) = (end, start);
-        Some((Entry(start), message))
+        Some((Entry(NonZeroUsize::MIN.saturating_add(start)), message))
     }
 
     /// Moves the tail past the entry that the model would make, and leaves its room free.
@@ -62,7 +63,8 @@ impl Queue {
 
     /// O(1).
     #[inline]
-    pub(super) fn remove(&mut self, Entry(entry): Entry) {
+    pub(super) fn remove(&mut self, entry: Entry) {
+        let entry = entry.0.get() - 1;
         let &Header { before, after, .. } = self.headers.get(entry).expect("it is live");
         self.set_after(before, after);
         self.set_before(after, before);

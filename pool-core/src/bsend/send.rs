@@ -2,7 +2,6 @@
 
 use super::buffer::SendBuffer;
 use super::message::Message;
-use super::reentry::Inside;
 use crate::Error;
 
 impl<K: Send + Sync> SendBuffer<K> {
@@ -33,12 +32,7 @@ impl<K: Send + Sync> SendBuffer<K> {
         progress: impl FnMut(),
         pack: impl FnOnce(&mut Message<K>) -> Result<(), E>,
     ) -> Result<Message<K>, E> {
-        let mut message = self.reserve(len, progress)?;
-        let _inside = Inside::enter(self.address());
-        message.set_packing(true);
-        pack(&mut message)?;
-        message.set_packing(false);
-        Ok(message)
+        self.reserve(len, progress)?.pack_with(pack)
     }
 
     /// Reserves `len` bytes for the caller to pack. An empty message needs no room.

@@ -71,19 +71,12 @@ pub(super) struct Pending {
     entry: Option<Entry>,
     /// Where the queue's tail was before it came.
     old_tail: usize,
-    /// A callback is packing it. If that fails, it leaves the queue as if it had never come.
-    is_packing: bool,
 }
 
 impl Pending {
     #[inline]
     pub(super) fn capacity(&self) -> usize {
         self.capacity
-    }
-
-    #[inline]
-    pub(super) fn set_packing(&mut self, is_packing: bool) {
-        self.is_packing = is_packing;
     }
 }
 
@@ -180,7 +173,7 @@ impl State {
         let (number, (entry, ptr)) = (self.opened, placed.unzip());
         self.opened += 1;
         self.stats.pending += 1;
-        let mut pending = Pending { number, capacity: 0, entry, old_tail, is_packing: false };
+        let mut pending = Pending { number, capacity: 0, entry, old_tail };
         if ptr.is_some() || len == 0 {
             self.charge(&mut pending, len);
         }
@@ -196,6 +189,15 @@ impl State {
         self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.used_bytes);
     }
 
+    /// Takes a message that is about to be closed out of the queue, as if it had never come.
+    pub(super) fn undo(&mut self, message: &mut Pending) {
+        if let Some(queue) = self.queue.as_mut().filter(|_| message.number + 1 == self.opened) {
+            message.entry.take().into_iter().for_each(|entry| queue.remove(entry));
+            // It is the newest, so every other entry was there when the tail was `old_tail`.
+            queue.rewind(message.old_tail);
+        }
+    }
+
     /// Ends a message, once.
     #[inline]
     pub(super) fn close(&mut self, message: &mut Pending) {
@@ -208,9 +210,6 @@ impl State {
             }
             if self.stats.pending == 0 {
                 queue.rewind(0);
-            } else if message.is_packing && message.number + 1 == self.opened {
-                // It is the newest, so every other entry was there when the tail was `old_tail`.
-                queue.rewind(message.old_tail);
             }
         }
         for index in (0..self.flushes.len()).rev() {

@@ -91,6 +91,7 @@ macro_rules! deref_if_trusted {
 /// A whole message, to be read before the endpoint is used again.
 ///
 /// Unless it came in pieces it is still in the sender's memory, so reading it is its only copy.
+#[repr(transparent)]
 pub struct Message<'a, M = Shared>(protocol::Message<'a, Attachment>, PhantomData<fn() -> M>);
 
 impl<'a, M> Message<'a, M> {
