@@ -8,9 +8,11 @@
  *   is destroyed or takes an event.
  * - Zero a struct that has a struct_size, and set that to its sizeof. Zero is each option's
  *   default, and NULL options are all defaults. No call keeps a pointer to options or to a string.
- * - A callback may run on any thread, and never under a lock. It returns 0 or an errno value of
- *   either sign, where ENOMEM, ENOSPC and EAGAIN mean that releasing something may help. It must
- *   not throw or longjmp.
+ * - A callback may run on any thread, on several at once, and never under a lock. It returns 0 or
+ *   an errno value of either sign, where ENOMEM, ENOSPC and EAGAIN mean that releasing something may
+ *   help. It must not throw or longjmp.
+ * - A callback may call pinpool. A call that would have to wait for the one in progress is
+ *   PINPOOL_BUSY. It must not destroy a handle that a call in progress is using, or give it an event.
  */
 
 #ifndef PINPOOL_H
@@ -320,6 +322,8 @@ typedef struct pinpool_cache_stats {
   uint64_t overflows;
   // Attempts to deregister that failed.
   uint64_t failed_deregistrations;
+  // The part of `uncached` that the monitor refused, having used up its budget of mappings.
+  uint64_t over_watch_budget;
 } pinpool_cache_stats;
 
 // The options of a send buffer.
@@ -436,21 +440,6 @@ typedef struct pinpool_endpoint_options {
 // Names an endpoint in its region, and no later one in the same seat. It is never 0.
 typedef uint32_t pinpool_peer;
 
-// A message that has arrived.
-typedef struct pinpool_message {
-  // Its bytes, as a rule still in the sender's memory. A faulty peer can change them, so copy
-  // before checking.
-  void *data;
-  // How many there are.
-  size_t size;
-  // Who sent it.
-  pinpool_peer peer;
-  // Its tag, which is below 256.
-  uint16_t tag;
-  // The PINPOOL_MESSAGE_* bits.
-  uint16_t flags;
-} pinpool_message;
-
 // An endpoint's limits, and what it holds now.
 typedef struct pinpool_endpoint_stats {
   // The sizeof this struct, which the caller sets.
@@ -470,6 +459,21 @@ typedef struct pinpool_endpoint_stats {
   // Its blocks that peers have on loan.
   size_t loans_out;
 } pinpool_endpoint_stats;
+
+// A message that has arrived.
+typedef struct pinpool_message {
+  // Its bytes, as a rule still in the sender's memory. A faulty peer can change them, so copy
+  // before checking.
+  void *data;
+  // How many there are.
+  size_t size;
+  // Who sent it.
+  pinpool_peer peer;
+  // Its tag, which is below 256.
+  uint16_t tag;
+  // The PINPOOL_MESSAGE_* bits.
+  uint16_t flags;
+} pinpool_message;
 
 // A step in the life of a checkpointed process.
 typedef uint32_t pinpool_event;
@@ -612,7 +616,8 @@ const char *pinpool_version(void);
 // in any order.
 //
 // It is PINPOOL_BUSY, and changes nothing, while a pool or a registry has blocks allocated, or a
-// cache or a send buffer has leases out.
+// cache or a send buffer has leases on its memory out. Memory that it then fails to deregister is
+// withheld for good, and not reported: trim or detach first to hear of that.
 pinpool_status pinpool_destroy(void *handle, struct pinpool_error *error);
 
 // A source of private mappings. `settings`, which may be NULL, chooses huge pages, NUMA placement
@@ -838,6 +843,9 @@ pinpool_status pinpool_lease_key(const struct pinpool_lease *lease,
 
 // Creates a cache. Without PINPOOL_EXPLICIT it watches private anonymous memory through
 // userfaultfd, on a thread that all caches share, and registers other memory for each use.
+//
+// The mlock and CUDA registrars pin addresses, not pages. With them a range stays registered only
+// while it is leased or persistent. Invalidate a persistent one, and flush, before freeing it.
 pinpool_status pinpool_cache_create(const struct pinpool_cache_options *options,
                                     struct pinpool_cache **cache,
                                     struct pinpool_error *error);
@@ -845,6 +853,11 @@ pinpool_status pinpool_cache_create(const struct pinpool_cache_options *options,
 // Holds registrations that cover a range with at least the rights in `access`. A hit takes no lock
 // and does not allocate; without PINPOOL_EXPLICIT it makes one system call. Flags: one of
 // PINPOOL_HIT_ONLY and PINPOOL_PERSIST.
+//
+// From the start of the call until the lease is released, no thread may free, unmap, move, map over
+// or discard (MADV_DONTNEED, MADV_FREE) any of the range, and no such change may still be under way
+// at the start. The kernel reports a discard before the pages go, so an acquire that overlaps one
+// can cache the old pages, and give their key to later callers.
 pinpool_status pinpool_cache_acquire(struct pinpool_cache *cache,
                                      const void *data,
                                      size_t size,
@@ -853,7 +866,8 @@ pinpool_status pinpool_cache_acquire(struct pinpool_cache *cache,
                                      struct pinpool_lease *lease,
                                      struct pinpool_error *error);
 
-// Acquires all of `count` ranges, or none, in one lease. Its `data` is NULL.
+// Acquires all of `count` ranges, or none, in one lease. Its `data` is NULL. As with
+// pinpool_cache_acquire, no range may be freed, unmapped or discarded until the lease is released.
 pinpool_status pinpool_cache_acquire_batch(struct pinpool_cache *cache,
                                            const struct pinpool_range *ranges,
                                            size_t count,
@@ -1026,6 +1040,16 @@ pinpool_status pinpool_endpoint_remove_peer(struct pinpool_endpoint *endpoint,
                                             pinpool_peer peer,
                                             struct pinpool_error *error);
 
+// Moves to the seat of another region, with a new id, as after PINPOOL_RESTART.
+pinpool_status pinpool_endpoint_rejoin(struct pinpool_endpoint *endpoint,
+                                       struct pinpool_region *region,
+                                       struct pinpool_error *error);
+
+// Fills `*stats`, in time proportional to the number of seats.
+pinpool_status pinpool_endpoint_get_stats(struct pinpool_endpoint *endpoint,
+                                          struct pinpool_endpoint_stats *stats,
+                                          struct pinpool_error *error);
+
 // Sends a copy of `parts`, end to end, and never blocks. What the ring cannot take is queued, and
 // a full queue is PINPOOL_WOULD_BLOCK. Messages to one peer arrive once, whole and in order.
 pinpool_status pinpool_endpoint_send(struct pinpool_endpoint *endpoint,
@@ -1099,16 +1123,6 @@ pinpool_status pinpool_endpoint_arm(struct pinpool_endpoint *endpoint,
 pinpool_status pinpool_endpoint_flush(struct pinpool_endpoint *endpoint,
                                       pinpool_timeout timeout,
                                       struct pinpool_error *error);
-
-// Moves to the seat of another region, with a new id, as after PINPOOL_RESTART.
-pinpool_status pinpool_endpoint_rejoin(struct pinpool_endpoint *endpoint,
-                                       struct pinpool_region *region,
-                                       struct pinpool_error *error);
-
-// Fills `*stats`, in time proportional to the number of seats.
-pinpool_status pinpool_endpoint_get_stats(struct pinpool_endpoint *endpoint,
-                                          struct pinpool_endpoint_stats *stats,
-                                          struct pinpool_error *error);
 
 // Gives an event to pools, registries, caches, send buffers, regions and endpoints: to all or to
 // none, and in the right order whatever theirs in `handles`. No device or other thread may be using

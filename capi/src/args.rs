@@ -1,4 +1,5 @@
 //! Checks the pointers, strings and sized structs that come from C.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
@@ -30,6 +31,11 @@ pub(crate) unsafe fn optional_output<T>(ptr: *mut T, value: T) {
     if !ptr.is_null() {
         ptr.write(value);
     }
+}
+
+#[inline(always)]
+pub(crate) fn alignment(align: usize) -> usize {
+    if align == 0 { 16 } else { align }
 }
 
 #[inline]
@@ -127,7 +133,7 @@ pub(crate) struct Context {
 
 // SAFETY: the header says that callbacks run on any thread.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: the header says that callbacks may run on several threads at once.
 unsafe impl Sync for Context {}
 
 impl Drop for Context {

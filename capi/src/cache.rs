@@ -1,4 +1,5 @@
 //! The registration cache, for memory that no pool owns.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
 
@@ -8,7 +9,7 @@ use pinpool::{Error, ErrorKind, cuda};
 
 use crate::args::{self, growable, invalid, stats};
 use crate::error::{call, pinpool_error, pinpool_status};
-use crate::handle::{Watch, create, get};
+use crate::handle::{Watch, create, get, kind, refuse_if_any};
 use crate::lease::{Held, Lease, pinpool_lease};
 use crate::options::{
     self, PINPOOL_ALLOW_REMOTE, PINPOOL_ENVIRONMENT, PINPOOL_EXPLICIT, PINPOOL_HIT_ONLY,
@@ -21,6 +22,7 @@ use crate::registrar::{Registrars, pinpool_registrar};
 pub struct pinpool_cache {
     pub(crate) cache: Box<Cache<KeyList>>,
 }
+kind!(pinpool_cache, Cache, |it| refuse_if_any(it.cache.guards_held(), "leases are still held"));
 
 /// The options of a cache.
 #[repr(C)]
@@ -77,6 +79,8 @@ pub struct pinpool_cache_stats {
     pub overflows: u64,
     /// Attempts to deregister that failed.
     pub failed_deregistrations: u64,
+    /// The part of `uncached` that the monitor refused, having used up its budget of mappings.
+    pub over_watch_budget: u64,
 }
 growable!(pinpool_cache_options, pinpool_cache_stats);
 
@@ -91,6 +95,9 @@ pub struct pinpool_range {
 
 /// Creates a cache. Without PINPOOL_EXPLICIT it watches private anonymous memory through
 /// userfaultfd, on a thread that all caches share, and registers other memory for each use.
+///
+/// The mlock and CUDA registrars pin addresses, not pages. With them a range stays registered only
+/// while it is leased or persistent. Invalidate a persistent one, and flush, before freeing it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_cache_create(
     options: *const pinpool_cache_options,
@@ -130,6 +137,11 @@ pub unsafe extern "C" fn pinpool_cache_create(
 /// Holds registrations that cover a range with at least the rights in `access`. A hit takes no lock
 /// and does not allocate; without PINPOOL_EXPLICIT it makes one system call. Flags: one of
 /// PINPOOL_HIT_ONLY and PINPOOL_PERSIST.
+///
+/// From the start of the call until the lease is released, no thread may free, unmap, move, map over
+/// or discard (MADV_DONTNEED, MADV_FREE) any of the range, and no such change may still be under way
+/// at the start. The kernel reports a discard before the pages go, so an acquire that overlaps one
+/// can cache the old pages, and give their key to later callers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_cache_acquire(
     cache: *mut pinpool_cache,
@@ -169,7 +181,8 @@ pub unsafe extern "C" fn pinpool_cache_acquire(
     })
 }
 
-/// Acquires all of `count` ranges, or none, in one lease. Its `data` is NULL.
+/// Acquires all of `count` ranges, or none, in one lease. Its `data` is NULL. As with
+/// pinpool_cache_acquire, no range may be freed, unmapped or discarded until the lease is released.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_cache_acquire_batch(
     cache: *mut pinpool_cache,
@@ -248,25 +261,10 @@ pub unsafe extern "C" fn pinpool_cache_get_stats(
         let from = get(cache)?.cache.stats();
         args::write(
             stats,
-            stats!(
-                pinpool_cache_stats,
-                from,
-                [
-                    regions,
-                    pinned_bytes,
-                    withheld_bytes,
-                    max_regions,
-                    max_bytes,
-                    hits,
-                    misses,
-                    uncached,
-                    merges,
-                    evictions,
-                    invalidations,
-                    overflows,
-                    failed_deregistrations
-                ]
-            ),
+            stats!(pinpool_cache_stats, from, [
+                regions, pinned_bytes, withheld_bytes, max_regions, max_bytes, hits, misses,
+                uncached, merges, evictions, invalidations, overflows, failed_deregistrations
+            ], over_watch_budget: from.over_watch_budget),
         )
     })
 }

@@ -1,4 +1,5 @@
 //! Status codes and messages, and the boundary that no panic crosses.
+#![allow(unsafe_code)]
 
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};

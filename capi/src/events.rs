@@ -1,4 +1,5 @@
 //! Checkpoint and restart.
+#![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char, c_void};
 
@@ -6,8 +7,14 @@ use pinpool::Error;
 use pinpool::lifecycle::{Event, Group, Lifecycle};
 
 use crate::args::{self, invalid};
+use crate::cache::pinpool_cache;
+use crate::endpoint::{Part, pinpool_endpoint};
 use crate::error::{call, pinpool_error, pinpool_status};
-use crate::handle::{Object, object};
+use crate::handle::find;
+use crate::pool::pinpool_pool;
+use crate::region::pinpool_region;
+use crate::registry::pinpool_registry;
+use crate::send_buffer::pinpool_send_buffer;
 
 /// A step in the life of a checkpointed process.
 pub type pinpool_event = u32;
@@ -25,14 +32,20 @@ pub const PINPOOL_TERMINATE: pinpool_event = 4;
 pub type pinpool_file_fn = Option<unsafe extern "C" fn(context: *mut c_void, path: *const c_char)>;
 
 unsafe fn part<'a>(handle: *mut c_void) -> Result<Box<dyn Lifecycle + 'a>, Error> {
-    Ok(match object(handle) {
-        Object::Pool(it) => Box::new(it.pool.clone()),
-        Object::Registry(it) => Box::new(it.0.clone()),
-        Object::Cache(it) => Box::new(&*it.cache),
-        Object::SendBuffer(it) => Box::new(it.0.clone()),
-        Object::Region(it) => Box::new(it.0.clone()),
-        Object::Endpoint(it) => Box::new(crate::endpoint::Part::new(it)?),
-        _ => return Err(invalid("a handle is NULL, destroyed, or of a type that takes no events")),
+    Ok(if let Some(it) = find::<pinpool_pool>(handle.cast()) {
+        Box::new(it.pool.clone())
+    } else if let Some(it) = find::<pinpool_registry>(handle.cast()) {
+        Box::new(it.0.clone())
+    } else if let Some(it) = find::<pinpool_cache>(handle.cast()) {
+        Box::new(&*it.cache)
+    } else if let Some(it) = find::<pinpool_send_buffer>(handle.cast()) {
+        Box::new(it.0.clone())
+    } else if let Some(it) = find::<pinpool_region>(handle.cast()) {
+        Box::new(it.0.clone())
+    } else if let Some(it) = find::<pinpool_endpoint>(handle.cast()) {
+        Box::new(Part::new(it)?)
+    } else {
+        return Err(invalid("a handle is NULL, destroyed, or of a type that takes no events"));
     })
 }
 

@@ -1,68 +1,73 @@
 //! Opaque handles, which are checked on every call.
 //!
 //! A handle points to a slot that is never freed, so even one that was destroyed can be checked.
+#![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
-use pinpool::lifecycle::{Event, Lifecycle};
 use pinpool::{Error, ErrorKind};
 
 use crate::args::{invalid, output};
 use crate::error::{call, pinpool_error, pinpool_status};
 
-/// What a handle of one C type stands for.
-pub(crate) trait Kind: Sized {
+/// The C types of handles.
+pub(crate) enum Tag {
+    Source,
+    Registrar,
+    Pool,
+    Reserve,
+    Registry,
+    Cache,
+    SendBuffer,
+    Region,
+    Endpoint,
+    Count,
+}
+
+/// What a handle of one C type stands for. [`kind`] implements it.
+///
+/// # Safety
+///
+/// No other type has the same tag.
+pub(crate) unsafe trait Kind: Sized {
     const TAG: Tag;
     const WRONG: &'static str;
 
-    fn of(object: &Object) -> Option<&Self>;
-
-    fn into_object(self) -> Object;
+    /// Says what keeps it from being destroyed now.
+    fn check_idle(&self) -> Result<(), Error>;
 }
 
-macro_rules! kinds {
-    ($($variant:ident($module:ident::$type:ident)),+ $(,)?) => {
-        pub(crate) enum Object {
-            None,
-            $($variant(crate::$module::$type),)+
-        }
+/// Makes a type a kind of handle, with its [`Tag`] and, if it can be busy, its `check_idle`.
+macro_rules! kind {
+    ($type:ident, $tag:ident) => {
+        $crate::handle::kind!($type, $tag, |_it| Ok(()));
+    };
+    ($type:ident, $tag:ident, |$it:ident| $check:expr) => {
+        // SAFETY: each tag is named for the one type that has it.
+        unsafe impl $crate::handle::Kind for $type {
+            const TAG: $crate::handle::Tag = $crate::handle::Tag::$tag;
+            const WRONG: &'static str =
+                concat!("the handle is NULL, destroyed, or not a ", stringify!($type));
 
-        pub(crate) enum Tag {
-            $($variant,)+
-            Count,
-        }
-
-        $(impl Kind for crate::$module::$type {
-            const TAG: Tag = Tag::$variant;
-            const WRONG: &'static str = concat!("the handle is NULL, destroyed, or not a ", stringify!($type));
-
-            #[inline(always)]
-            fn of(object: &Object) -> Option<&Self> {
-                if let Object::$variant(it) = object { Some(it) } else { None }
+            fn check_idle(&self) -> Result<(), pinpool::Error> {
+                let $it = self;
+                $check
             }
-
-            fn into_object(self) -> Object {
-                Object::$variant(self)
-            }
-        })+
+        }
     };
 }
+pub(crate) use kind;
 
-kinds! {
-    Source(source::pinpool_source),
-    Registrar(registrar::pinpool_registrar),
-    Pool(pool::pinpool_pool),
-    Reserve(pool::pinpool_reserve),
-    Registry(registry::pinpool_registry),
-    Cache(cache::pinpool_cache),
-    SendBuffer(send_buffer::pinpool_send_buffer),
-    Region(region::pinpool_region),
-    Endpoint(endpoint::pinpool_endpoint),
-}
+/// Room for an object of any kind.
+type Storage = MaybeUninit<[u64; 8]>;
+
+/// [`destroy`] for one kind.
+type Destroy = unsafe fn(&'static Slot) -> Result<(), Error>;
 
 #[repr(C)]
 pub(crate) struct Slot {
@@ -71,10 +76,11 @@ pub(crate) struct Slot {
     seal: AtomicUsize,
     /// How many objects it has lost.
     serial: AtomicUsize,
-    object: UnsafeCell<Object>,
+    object: UnsafeCell<Storage>,
+    destroy: Cell<Destroy>,
 }
 
-// SAFETY: the object changes only in creation and destruction, when no other call uses it. Each
+// SAFETY: the cells change only in creation and destruction, when no other call uses them. Each
 // kind is either `Sync` or guards itself.
 unsafe impl Sync for Slot {}
 
@@ -104,17 +110,10 @@ unsafe fn tag(handle: *const c_void) -> usize {
     }
 }
 
-/// The object behind a handle of any type.
-#[inline(always)]
-pub(crate) unsafe fn object<'a>(handle: *const c_void) -> &'a Object {
-    const NONE: &Object = &Object::None;
-    if tag(handle) < Tag::Count as usize { &*(*handle.cast::<Slot>()).object.get() } else { NONE }
-}
-
 #[inline(always)]
 pub(crate) unsafe fn find<'a, T: Kind>(handle: *const T) -> Option<&'a T> {
     let is_live = tag(handle.cast()) == T::TAG as usize;
-    is_live.then(|| T::of(&*(*handle.cast::<Slot>()).object.get()).unwrap_unchecked())
+    is_live.then(|| &*(*handle.cast::<Slot>()).object.get().cast::<T>())
 }
 
 #[inline(always)]
@@ -130,9 +129,12 @@ pub(crate) unsafe fn create<T: Kind>(
 ) -> pinpool_status {
     call(error, || {
         let out = output(out, std::ptr::null_mut(), "the place for the handle")?;
-        let object = make()?.into_object();
+        const { assert!(size_of::<T>() <= size_of::<Storage>()) };
+        const { assert!(align_of::<T>() <= align_of::<Storage>()) };
+        let object = make()?;
         let slot = empty_slot();
-        *slot.object.get() = object;
+        slot.object.get().cast::<T>().write(object);
+        slot.destroy.set(destroy::<T>);
         *out = std::ptr::from_ref(slot).cast_mut().cast();
         slot.seal.store(seal(out.addr()) ^ T::TAG as usize, Relaxed);
         Ok(())
@@ -143,7 +145,8 @@ fn empty_slot() -> &'static Slot {
     let reused =
         idle().filter(|idle| idle.len() > QUARANTINE).and_then(|mut idle| idle.pop_front());
     reused.unwrap_or_else(|| {
-        Box::leak(Box::new(Slot { seal: 0.into(), serial: 0.into(), object: Object::None.into() }))
+        let (object, destroy) = (Storage::uninit().into(), Cell::new((|_| Ok(())) as Destroy));
+        Box::leak(Box::new(Slot { seal: 0.into(), serial: 0.into(), object, destroy }))
     })
 }
 
@@ -165,7 +168,8 @@ impl Watch {
     }
 }
 
-fn refuse_if_any(count: usize, what: &'static str) -> Result<(), Error> {
+/// What `check_idle` says when `count` things are still out.
+pub(crate) fn refuse_if_any(count: usize, what: &'static str) -> Result<(), Error> {
     match count {
         0 => Ok(()),
         count => Err(Error::new(ErrorKind::Busy, what)
@@ -174,50 +178,37 @@ fn refuse_if_any(count: usize, what: &'static str) -> Result<(), Error> {
     }
 }
 
-fn check_idle(object: &Object) -> Result<(), Error> {
-    const BLOCKS: &str = "blocks are still allocated";
-    match object {
-        Object::None => Err(invalid("the handle is NULL, destroyed, or not pinpool's")),
-        Object::Pool(it) => {
-            it.pool.poll();
-            refuse_if_any(it.pool.stats().live_blocks, BLOCKS)
-        }
-        Object::Registry(it) => {
-            it.0.poll();
-            refuse_if_any(it.0.stats().live_blocks, BLOCKS)
-        }
-        // A cache counts its guards only to refuse a checkpoint.
-        Object::Cache(it) => {
-            let guards = it.cache.check(Event::Checkpoint).err().and_then(|error| error.usage());
-            refuse_if_any(guards.unwrap_or(0) as usize, "leases are still held")
-        }
-        Object::SendBuffer(it) => refuse_if_any(it.0.stats().pending, "messages are still pending"),
-        Object::Endpoint(it) => it.enter().map(drop),
-        _ => Ok(()),
+/// `slot` holds a `T`.
+unsafe fn destroy<T: Kind>(slot: &'static Slot) -> Result<(), Error> {
+    let object = slot.object.get().cast::<T>();
+    (*object).check_idle()?;
+    slot.seal.store(0, Relaxed);
+    slot.serial.fetch_add(1, Relaxed);
+    let object = object.read();
+    if let Some(mut idle) = idle() {
+        idle.push_back(slot);
     }
+    drop(object);
+    Ok(())
 }
 
 /// Destroys a handle of any type. Whatever was built from it keeps what it needs, so handles can go
 /// in any order.
 ///
 /// It is PINPOOL_BUSY, and changes nothing, while a pool or a registry has blocks allocated, or a
-/// cache or a send buffer has leases out.
+/// cache or a send buffer has leases on its memory out. Memory that it then fails to deregister is
+/// withheld for good, and not reported: trim or detach first to hear of that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_destroy(
     handle: *mut c_void,
     error: *mut pinpool_error,
 ) -> pinpool_status {
     call(error, || {
-        check_idle(object(handle))?;
-        let slot = &*handle.cast::<Slot>();
-        slot.seal.store(0, Relaxed);
-        slot.serial.fetch_add(1, Relaxed);
-        let object = slot.object.get().replace(Object::None);
-        if let Some(mut idle) = idle() {
-            idle.push_back(slot);
+        if tag(handle) >= Tag::Count as usize {
+            return Err(invalid("the handle is NULL, destroyed, or not pinpool's"));
         }
-        drop(object);
-        Ok(())
+        let slot = &*handle.cast::<Slot>();
+        slot.destroy.get()(slot)
     })
 }
 

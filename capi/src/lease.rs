@@ -1,4 +1,5 @@
 //! Leases: things that the caller holds for a while, in storage of its own.
+#![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;

@@ -7,6 +7,7 @@
 //! Every function has the same contract, which the header states: a pointer is null, or valid for
 //! its type and for the length that goes with it; a string ends in a zero byte; and nothing uses a
 //! handle while it is destroyed or takes an event.
+#![deny(unsafe_code)]
 #![allow(non_camel_case_types, reason = "the names are C's")]
 #![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "one contract covers all")]
 #![allow(missing_debug_implementations, reason = "no Rust program uses these types")]

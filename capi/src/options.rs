@@ -1,4 +1,5 @@
 //! The rights, flags and settings that several calls take.
+#![allow(unsafe_code)]
 
 use std::ffi::c_char;
 

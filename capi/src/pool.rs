@@ -1,4 +1,5 @@
 //! Pools and their reserves.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -7,9 +8,9 @@ use pinpool::posix::Mmap;
 use pinpool::registrar::KeyList;
 use pinpool::{Error, ErrorKind, Fallbacks, Pool, Reserve};
 
-use crate::args::{self, Context, growable, null, output, stats};
+use crate::args::{self, Context, alignment, growable, null, output, stats};
 use crate::error::{PINPOOL_OK, call, pinpool_error, pinpool_status};
-use crate::handle::{create, find, get};
+use crate::handle::{create, find, get, kind, refuse_if_any};
 use crate::options::{self, PINPOOL_ENVIRONMENT, PINPOOL_LAZY, pinpool_access, pinpool_flags};
 use crate::registrar::{Key, Registrars, pinpool_key, pinpool_registrar};
 use crate::source::pinpool_source;
@@ -22,9 +23,14 @@ pub struct pinpool_pool {
     pub(crate) is_device: bool,
     fell_back: bool,
 }
+kind!(pinpool_pool, Pool, |it| {
+    it.pool.poll();
+    refuse_if_any(it.pool.stats().live_blocks, "blocks are still allocated")
+});
 
 /// Blocks of one exact size, set aside in a pool.
 pub struct pinpool_reserve(Reserve<KeyList>);
+kind!(pinpool_reserve, Reserve);
 
 /// The options of a pool.
 #[repr(C)]
@@ -127,11 +133,6 @@ pub(crate) fn fence(
         (is_complete.ok_or_else(|| null("is_complete"))?, Context { ptr, destroy: None });
     // SAFETY: the caller gave the two together.
     Ok(move || unsafe { is_complete(context.get()) != 0 })
-}
-
-#[inline(always)]
-pub(crate) fn alignment(align: usize) -> usize {
-    if align == 0 { 16 } else { align }
 }
 
 /// Creates a pool, which holds no memory until its first allocation.

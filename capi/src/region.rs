@@ -1,4 +1,5 @@
 //! Regions: memory that processes share.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
@@ -13,7 +14,7 @@ use pinpool::shm::Region;
 
 use crate::args::{self, growable, invalid, output, stats};
 use crate::error::{call, pinpool_error, pinpool_status};
-use crate::handle::{create, get};
+use crate::handle::{create, get, kind};
 use crate::options::{self, PINPOOL_PERSIST, pinpool_flags};
 use crate::pool::fallback_bits;
 use crate::registrar::descriptor;
@@ -21,6 +22,7 @@ use crate::source::pinpool_source;
 
 /// Memory that processes share, and this process's seat in it.
 pub struct pinpool_region(pub(crate) Region);
+kind!(pinpool_region, Region);
 
 /// The options of a new region.
 #[repr(C)]

@@ -1,4 +1,5 @@
 //! Registrars, and the one shape that all their keys take in C.
+#![allow(unsafe_code)]
 
 use std::any::Any;
 use std::ffi::{c_char, c_int, c_void};
@@ -13,7 +14,7 @@ use pinpool::{Access, Error, ErrorKind, Registrar, Segment};
 
 use crate::args::{self, Context, growable, invalid, null};
 use crate::error::{call, of_callback, pinpool_error, pinpool_status};
-use crate::handle::{create, get};
+use crate::handle::{create, get, kind};
 use crate::options::{
     self, PINPOOL_NO_OVERLAP, PINPOOL_ON_DEMAND_PAGING, PINPOOL_RELAXED_ORDERING, pinpool_access,
     pinpool_flags,
@@ -37,9 +38,9 @@ pub struct pinpool_key {
     pub size: usize,
 }
 
-// SAFETY: it is plain data.
+// SAFETY: this crate never follows its pointers.
 unsafe impl Send for pinpool_key {}
-// SAFETY: as above.
+// SAFETY: it has no interior mutability, and this crate never follows its pointers.
 unsafe impl Sync for pinpool_key {}
 
 impl pinpool_key {
@@ -101,6 +102,10 @@ impl<R: Registrar> Registrar for Described<R> {
         self.0.limits()
     }
 
+    fn pins_by_address(&self) -> bool {
+        self.0.pins_by_address()
+    }
+
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Key, Error> {
         let key = self.0.register(segment, access)?;
         Ok(Key { public: self.1(&key, pinpool_key::blank(segment)), original: Box::new(key) })
@@ -119,6 +124,7 @@ pub struct pinpool_registrar {
     /// Tells registrars apart, for as long as a clone of it lives.
     pub(crate) identity: Arc<()>,
 }
+kind!(pinpool_registrar, Registrar);
 
 impl pinpool_registrar {
     fn new<R: Registrar>(registrar: R, describe: fn(&R::Key, pinpool_key) -> pinpool_key) -> Self {

@@ -1,4 +1,5 @@
 //! The registry: sources and registrars by name, chosen for each allocation.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
@@ -6,15 +7,20 @@ use std::ptr::null_mut;
 use pinpool::registry::{Hints, Registry};
 use pinpool::{Error, ErrorKind};
 
-use crate::args::{self, growable, invalid, output, stats};
+use crate::args::{self, alignment, growable, invalid, output, stats};
 use crate::error::{call, pinpool_error, pinpool_status};
-use crate::handle::{Object, create, get, object};
+use crate::handle::{create, find, get, kind, refuse_if_any};
 use crate::options::{self, PINPOOL_DEFAULT, PINPOOL_LAZY, pinpool_access, pinpool_flags};
-use crate::pool::{alignment, fence, pinpool_fence_fn};
-use crate::registrar::{Key, pinpool_key};
+use crate::pool::{fence, pinpool_fence_fn};
+use crate::registrar::{Key, pinpool_key, pinpool_registrar};
+use crate::source::pinpool_source;
 
 /// Allocates from sources and registrars that are entered by name, as MPI_Alloc_mem does.
 pub struct pinpool_registry(pub(crate) Registry);
+kind!(pinpool_registry, Registry, |it| {
+    it.0.poll();
+    refuse_if_any(it.0.stats().live_blocks, "blocks are still allocated")
+});
 
 /// The options of a registry. Each applies to each of its pools.
 #[repr(C)]
@@ -85,16 +91,16 @@ pub unsafe extern "C" fn pinpool_registry_add(
         if name.contains(',') || name.trim() != name {
             return Err(invalid("a name has a comma, or a space at one end").with_detail(name));
         }
-        match object(source_or_registrar) {
-            Object::Source(it) => {
-                registry.add_source(name, it.source.clone())?;
-                if is_default { registry.set_default_source(name) } else { Ok(()) }
+        if let Some(it) = find(source_or_registrar.cast::<pinpool_source>()) {
+            registry.add_source(name, it.source.clone())?;
+            return if is_default { registry.set_default_source(name) } else { Ok(()) };
+        }
+        match find(source_or_registrar.cast::<pinpool_registrar>()) {
+            Some(it) if is_default => registry.add_default_registrar(name, it.slot.clone()),
+            Some(it) => registry.add_registrar(name, it.slot.clone()),
+            None => {
+                Err(invalid("the handle is NULL, destroyed, or neither a source nor a registrar"))
             }
-            Object::Registrar(it) if is_default => {
-                registry.add_default_registrar(name, it.slot.clone())
-            }
-            Object::Registrar(it) => registry.add_registrar(name, it.slot.clone()),
-            _ => Err(invalid("the handle is NULL, destroyed, or neither a source nor a registrar")),
         }
     })
 }

@@ -1,4 +1,5 @@
 //! The send buffer, which holds copies of outgoing messages as MPI_Bsend does.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
@@ -9,7 +10,7 @@ use pinpool::{Error, ErrorKind};
 
 use crate::args::{self, growable, invalid, optional_output, stats};
 use crate::error::{call, pinpool_error, pinpool_status};
-use crate::handle::{create, get};
+use crate::handle::{create, get, kind, refuse_if_any};
 use crate::lease::{Held, Lease, pinpool_lease};
 use crate::options::{self, pinpool_access, pinpool_flags};
 use crate::pool::pinpool_pool;
@@ -21,6 +22,9 @@ const _: () = assert!(PINPOOL_BSEND_OVERHEAD == bsend::OVERHEAD);
 
 /// Holds outgoing messages in an attached buffer until their sends complete.
 pub struct pinpool_send_buffer(pub(crate) SendBuffer<KeyList>);
+kind!(pinpool_send_buffer, SendBuffer, |it| {
+    refuse_if_any(it.0.stats().pending, "messages are still pending")
+});
 
 /// The options of a send buffer.
 #[repr(C)]

@@ -1,4 +1,5 @@
 //! Sources: where a pool's segments come from.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -10,7 +11,7 @@ use pinpool::{Error, ErrorKind, Host, Memory, MemoryKind, Segment, Source, cuda}
 
 use crate::args::{self, Context, growable, invalid, null};
 use crate::error::{call, of_callback, pinpool_error, pinpool_status};
-use crate::handle::create;
+use crate::handle::{create, kind};
 use crate::options::{
     self, PINPOOL_DEVICE_MEMORY, PINPOOL_DMA_BUF, PINPOOL_ENVIRONMENT, pinpool_flags,
 };
@@ -21,6 +22,7 @@ pub struct pinpool_source {
     pub(crate) source: Arc<dyn Source<Memory = Host>>,
     pub(crate) is_device: bool,
 }
+kind!(pinpool_source, Source);
 
 impl pinpool_source {
     pub(crate) fn new(source: impl Source, is_device: bool) -> Self {
@@ -127,7 +129,7 @@ unsafe impl Source for Callbacks {
     }
 }
 
-fn kind(is_device: bool) -> MemoryKind {
+fn memory_kind(is_device: bool) -> MemoryKind {
     if is_device { MemoryKind::Device } else { MemoryKind::Host }
 }
 
@@ -163,7 +165,7 @@ pub unsafe extern "C" fn pinpool_source_buffer(
             .addr()
             .checked_add(size)
             .ok_or_else(|| invalid("the buffer passes the end of memory"))?;
-        let segment = Segment::new(ptr, size).with_kind(kind(is_device));
+        let segment = Segment::new(ptr, size).with_kind(memory_kind(is_device));
         Ok(pinpool_source::new(BufferSource::<Host>::from_segment(segment), is_device))
     })
 }
@@ -180,13 +182,9 @@ pub unsafe extern "C" fn pinpool_buffer_size(
 ) -> pinpool_status {
     call(error, || {
         let bytes = args::output(bytes, 0, "bytes")?;
-        *bytes = BufferSource::size_for(count, size, crate::pool::alignment(align)).ok_or_else(
-            || {
-                invalid(
-                    "the size is zero, the alignment is no power of two, or the total overflows",
-                )
-            },
-        )?;
+        *bytes = BufferSource::size_for(count, size, args::alignment(align)).ok_or_else(|| {
+            invalid("the size is zero, the alignment is no power of two, or the total overflows")
+        })?;
         Ok(())
     })
 }
@@ -236,7 +234,7 @@ pub unsafe extern "C" fn pinpool_source_create(
             acquire,
             release: given.release,
             page_size,
-            kind: kind(is_device),
+            kind: memory_kind(is_device),
         };
         Ok(pinpool_source::new(callbacks, is_device))
     })

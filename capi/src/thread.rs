@@ -2,6 +2,7 @@
 //!
 //! In a library, Rust reaches a thread-local through a call, which costs a third of an allocation.
 //! Where it can, this keeps the thread-local's address in a word of the initial-exec model instead.
+#![allow(unsafe_code)]
 
 pub(crate) use imp::{remember, slot};
 

@@ -167,3 +167,32 @@ TEST(pool_memory_resolves_to_the_keys_of_its_pool)
     nic_close(&nic);
     nic_close(&other);
 }
+
+TEST(a_cache_with_a_lease_out_is_not_destroyed_after_a_failed_rollback)
+{
+    struct nic first, second;
+    pinpool_cache *cache;
+    pinpool_lease held, refused;
+    char *memory = map(MIB);
+    nic_open(&first, "first", 0);
+    nic_open(&second, "second", 0);
+    pinpool_registrar *both[] = {first.registrar, second.registrar};
+    OK(cache_create,
+       OPTIONS(pinpool_cache_options, .registrars = both, .registrar_count = 2, .flags = PINPOOL_EXPLICIT),
+       &cache);
+    OK(cache_acquire, cache, memory, 64, 0, 0, &held);
+
+    /* No retry can reach a key whose rollback failed, so this test frees its handle. */
+    second.refuse_register = first.refuse_deregister = EIO;
+    FAILS(PINPOOL_BACKEND, "second", cache_acquire, cache, memory + 512 * KIB, 64, 0, 0, &refused);
+    FAILS(PINPOOL_BUSY, "leases", destroy, cache);
+    CHECK(first.deregistered == 0 && second.deregistered == 0);
+
+    OK(lease_release, &held, 1);
+    OK(destroy, cache);
+    CHECK(first.registered == 2 && first.deregistered == 1);
+    OK(destroy, first.registrar);
+    free(first.last_handle);
+    nic_close(&second);
+    munmap(memory, MIB);
+}

@@ -50,7 +50,7 @@ static int nic_register(void *context, pinpool_access access, pinpool_key *key)
     key->local = (uint64_t)++nic->registered;
     key->remote = ~key->local;
     /* Valgrind then notices a registration that is undone twice, or never. */
-    key->handle = malloc(1);
+    key->handle = nic->last_handle = malloc(1);
     return 0;
 }
 

@@ -38,7 +38,9 @@ struct nic {
     int registered, deregistered, destroyed;
     /* The errno values for the next calls. */
     int refuse_register, refuse_deregister;
+    /* Those of the last registration. */
     pinpool_access access;
+    void *last_handle;
 };
 
 void nic_open(struct nic *nic, const char *name, size_t max_size);

@@ -1,6 +1,7 @@
 //! What a C endpoint keeps beside the Rust one.
+#![allow(unsafe_code)]
 
-use std::cell::RefMut;
+use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,7 +10,11 @@ use pinpool::lifecycle::{Event, Layer, Lifecycle};
 use pinpool::shm::{Endpoint, Loan, PeerId};
 use pinpool::{Error, ErrorKind};
 
-use super::pinpool_endpoint;
+use crate::handle::kind;
+
+/// One seat's way to exchange messages with the others. It is for one thread at a time.
+pub struct pinpool_endpoint(pub(super) Box<RefCell<State>>);
+kind!(pinpool_endpoint, Endpoint, |it| it.enter().map(drop));
 
 pub(crate) struct State {
     pub(super) endpoint: Endpoint,
