@@ -1,11 +1,6 @@
-//! Fails every source call, registrar call and side-table allocation in turn, through a scenario
-//! that uses each part. After each run, nothing may be left.
-#![cfg(feature = "posix")]
-#![allow(clippy::undocumented_unsafe_blocks)]
+//! Fails each call of real backends in turn. After each run, the kernel must count nothing left.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use pinpool::bsend::SendBuffer;
 use pinpool::lifecycle::{Group, Lifecycle};
@@ -13,8 +8,11 @@ use pinpool::posix::{Mlock, Mmap};
 use pinpool::registrar::RegistrarList;
 use pinpool::registry::{Hints, Registry};
 use pinpool::shm::{Endpoint, Region};
-use pinpool::{Access, Error, ErrorKind, Pool, Shared, cache};
+use pinpool::{Access, Error, ErrorKind, Pool, Registrar, Shared, cache};
 use pinpool_core::testing::{Fault, Faulty, MockRegistrar, MockTables};
+
+use crate::heap;
+use crate::support::KIB;
 
 static TABLES: MockTables = MockTables::new();
 
@@ -64,8 +62,6 @@ impl Backends {
         }
     }
 }
-
-const KIB: usize = 1 << 10;
 
 fn pools(it: &Backends) {
     for sub_allocator in ["bucket", "basic"] {
@@ -122,9 +118,15 @@ fn lists_and_registry(it: &Backends) {
 }
 
 fn caches(it: &Backends) {
+    // With `mlock` a cache keeps nothing idle, and so neither merges nor evicts.
+    cache_over(it, it.mlock.clone());
+    cache_over(it, it.nic.clone());
+}
+
+fn cache_over(it: &Backends, second: impl Registrar + Clone) {
     let memory = vec![1u8; 1024 * KIB];
     let cache = it.step(|| {
-        let cache = cache::monitored((it.nic.clone(), it.mlock.clone())).max_regions(4);
+        let cache = cache::monitored((it.nic.clone(), second.clone())).max_regions(4);
         cache.side_tables(TABLES.side_tables()).build()
     });
     // Two that merge, and then enough to evict.
@@ -173,24 +175,6 @@ fn transport_and_restart(it: &Backends) {
     it.step(|| pool.trim());
 }
 
-/// Counts the global allocator's blocks, which hold the records of the parts that need `alloc`.
-struct Counting(AtomicIsize);
-
-#[global_allocator]
-static HEAP: Counting = Counting(AtomicIsize::new(0));
-
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        self.0.fetch_add(1, Relaxed);
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        self.0.fetch_sub(1, Relaxed);
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
-
 /// What the kernel says that the process holds.
 fn footprint() -> (BTreeSet<std::ffi::OsString>, usize, Option<String>) {
     let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().map(|fd| fd.unwrap().file_name());
@@ -204,6 +188,7 @@ fn footprint() -> (BTreeSet<std::ffi::OsString>, usize, Option<String>) {
 fn run(scenario: fn(&Backends), which: usize, n: usize, kind: ErrorKind) -> bool {
     let it = Backends::new();
     let (name, fault) = it.faults()[which];
+    eprintln!("FAULT: {kind:?} at call {n} of {name}");
     let failures = fault.failures();
     fault.set_kind(kind);
     fault.fail_nth(n);
@@ -219,9 +204,12 @@ fn run(scenario: fn(&Backends), which: usize, n: usize, kind: ErrorKind) -> bool
     fault.failures() > failures
 }
 
-/// One test, since the counts are the process's.
 #[test]
 fn native_no_fault_leaks_a_mapping_a_registration_or_a_descriptor() {
+    pinpool_sweep::in_own_process(fail_each_call);
+}
+
+fn fail_each_call() {
     let mut injected = [0; 9];
     for scenario in [pools, lists_and_registry, caches, transport_and_restart] {
         // What the process keeps for good, such as the monitor's inbox, is made now.
@@ -231,12 +219,9 @@ fn native_no_fault_leaks_a_mapping_a_registration_or_a_descriptor() {
             // Exhaustion makes callers release and retry. The side tables can fail in one way only.
             for kind in [ErrorKind::Backend, ErrorKind::Exhausted].into_iter().take(which + 1) {
                 for n in 1.. {
-                    let blocks = HEAP.0.load(Relaxed);
+                    let blocks = heap::blocks();
                     let reached = run(scenario, which, n, kind);
-                    assert!(
-                        HEAP.0.load(Relaxed) <= blocks,
-                        "the heap after call {n} of kind {which}"
-                    );
+                    assert!(heap::blocks() <= blocks, "the heap after call {n} of kind {which}");
                     assert_eq!(
                         (footprint(), TABLES.live()),
                         before,
@@ -250,6 +235,6 @@ fn native_no_fault_leaks_a_mapping_a_registration_or_a_descriptor() {
             }
         }
     }
-    println!("faults injected: {injected:?}");
+    eprintln!("faults injected: {injected:?}");
     assert!(injected.iter().all(|&count| count > 0));
 }
