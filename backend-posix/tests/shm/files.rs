@@ -172,23 +172,26 @@ fn a_full_file_system_fails_the_creation_and_keeps_no_file_native_unsanitized() 
 
 #[test]
 fn regions_work_after_the_main_thread_has_exited_native_unsanitized() {
-    let (_folder, path) = place();
-    fork(|| {
-        let work = move || {
-            let is_main_gone = || fs::read_dir("/proc/self/fd").map_or(true, |it| it.count() == 0);
-            until(|| is_main_gone().then_some(()));
-            let named = at(&path).build().unwrap();
-            assert!(Region::from_fd(&named).unwrap().path().is_some());
-            for region in [region(), Region::open_path(&path, NOW).unwrap()] {
-                let (mut a, mut b) = pair(&region);
-                a.send(b.id(), 0, b"still here").unwrap();
-                assert_eq!(next(&mut b).1, b"still here");
-            }
-        };
-        std::thread::spawn(|| unsafe {
-            libc::_exit(std::panic::catch_unwind(work).is_err().into())
-        });
-        unsafe { libc::syscall(libc::SYS_exit, 0) };
+    fn work() {
+        let is_main_gone = || fs::read_dir("/proc/self/fd").map_or(true, |it| it.count() == 0);
+        until(|| is_main_gone().then_some(()));
+        let (_folder, path) = place();
+        let named = at(&path).build().unwrap();
+        assert!(Region::from_fd(&named).unwrap().path().is_some());
+        for region in [region(), Region::open_path(&path, NOW).unwrap()] {
+            let (mut a, mut b) = pair(&region);
+            a.send(b.id(), 0, b"still here").unwrap();
+            assert_eq!(next(&mut b).1, b"still here");
+        }
+    }
+    extern "C" fn start(_: *mut libc::c_void) -> *mut libc::c_void {
+        unsafe { libc::_exit(std::panic::catch_unwind(work).is_err().into()) }
+    }
+    // `std::thread` takes a lock, which another test may have held at the fork.
+    fork(|| unsafe {
+        let (mut thread, null) = (std::mem::zeroed(), std::ptr::null_mut::<libc::c_void>());
+        assert_eq!(libc::pthread_create(&mut thread, null.cast(), start, null), 0);
+        libc::syscall(libc::SYS_exit, 0);
     })
     .join();
 }

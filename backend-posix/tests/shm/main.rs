@@ -9,6 +9,7 @@ mod deaths;
 mod events;
 mod files;
 mod messages;
+mod panics;
 mod regions;
 mod scribbles;
 mod steps;

@@ -4,19 +4,14 @@
 #![no_std]
 #![no_main]
 
-use core::fmt::{self, Write};
+use core::fmt::Write;
 use core::mem::MaybeUninit;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pinpool::bsend::SendBuffer;
 use pinpool::source::BufferSource;
 use pinpool::{Access, Error, ErrorKind, Pool, Registrar, Segment, SideTables};
-
-#[link(name = "c")]
-unsafe extern "C" {
-    fn write(fd: i32, bytes: *const u8, len: usize) -> isize;
-    safe fn abort() -> !;
-}
+use pinpool_bare::Output;
 
 static REGISTERED: AtomicUsize = AtomicUsize::new(0);
 
@@ -80,29 +75,4 @@ extern "C" fn main() -> i32 {
     run(unsafe { &mut *memory }).unwrap();
     let _ = writeln!(Output, "a pool and a send buffer ran with no allocator");
     0
-}
-
-struct Output;
-
-impl Write for Output {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        // SAFETY: the range is a live string.
-        unsafe { write(1, text.as_ptr(), text.len()) };
-        Ok(())
-    }
-}
-
-#[panic_handler]
-fn panic(info: &core::panic::PanicInfo) -> ! {
-    let _ = writeln!(Output, "{info}");
-    abort()
-}
-
-// The prebuilt `core` names these, though nothing unwinds.
-#[unsafe(no_mangle)]
-extern "C" fn rust_eh_personality() {}
-
-#[unsafe(no_mangle)]
-extern "C" fn _Unwind_Resume() -> ! {
-    abort()
 }

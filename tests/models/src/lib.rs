@@ -4,6 +4,7 @@
 
 pub mod bsend;
 pub mod cache;
+pub mod endpoint;
 pub mod pool;
 pub mod registry;
 #[cfg(feature = "settings")]
