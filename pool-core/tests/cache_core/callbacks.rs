@@ -263,3 +263,16 @@ fn what_a_termination_could_not_deregister_under_a_guard_is_withheld() {
     unsafe { (&cache).terminate() }.unwrap();
     assert_eq!((cache.stats().withheld_bytes, nic.live(), cache.guards_held()), (0, 0, 0));
 }
+
+#[test]
+fn a_drop_finishes_before_its_first_panic_continues() {
+    let nic = MockRegistrar::new("nic");
+    let rig = Rig::new(&nic, false);
+    [0, 2, 4].into_iter().for_each(|page| drop(hold(&rig.cache, page, 1)));
+    HOOK.set(Some(Rc::new(|place| {
+        if place == "drop" { resume_unwind(Box::new(KEYS.get())) } else { false }
+    })));
+    let panic = catch_unwind(AssertUnwindSafe(|| drop(rig))).unwrap_err();
+    HOOK.take();
+    assert_eq!((panic.downcast_ref(), nic.live(), KEYS.get()), (Some(&2_isize), 0, 0));
+}

@@ -84,3 +84,13 @@ fn in_another_process_it_serves_nothing_and_deregisters_nothing() {
     assert_eq!(nic.deregisters().calls(), 0);
     PROCESS.store(1, Relaxed);
 }
+
+#[test]
+fn a_checkpointed_cache_does_not_serve_a_running_pools_memory() {
+    let (nic, mut cache) = rig();
+    let pool = Pool::builder(MockSource::new()).register(nic).build().unwrap();
+    cache.add_pool(&pool).unwrap();
+    let buffer = pool.alloc_zeroed(8, 8).unwrap();
+    apply(&cache, Event::Checkpoint).unwrap();
+    assert_eq!(cache.acquire(&buffer[..], LOCAL).unwrap_err().kind(), ErrorKind::WrongState);
+}

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use pinpool_core::cache::{Monitor, Notifier, Watched};
+use pinpool_core::lifecycle::Lifecycle;
 use pinpool_core::{Error, ErrorKind};
 
 use super::*;
@@ -131,4 +132,16 @@ fn a_monitor_that_panics_as_it_starts_is_not_stopped() {
     assert_eq!(monitor.users.load(Relaxed), 1);
     drop(cache);
     assert_eq!(monitor.users.load(Relaxed), 0);
+}
+
+#[test]
+fn the_monitor_is_left_at_a_checkpoint_and_at_the_end() {
+    let monitor = fake!();
+    let mut cache = Cache::builder(()).monitor(monitor).build().unwrap();
+    let users = || monitor.users.load(Relaxed);
+    unsafe {
+        assert_eq!((cache.checkpoint().is_ok(), users()), (true, 0));
+        assert_eq!((cache.resume(), users()), (Ok(()), 1));
+        assert_eq!((cache.terminate(), users()), (Ok(()), 0));
+    }
 }
