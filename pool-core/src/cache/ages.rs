@@ -1,6 +1,7 @@
 //! The order of eviction: hits stamp entries with no lock, and the order follows when it is needed.
 
-use super::entry::{ByAge, EntryRef, Ordered};
+use super::entry::{ByAge, EntryRef};
+use crate::ordered::Ordered;
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
 

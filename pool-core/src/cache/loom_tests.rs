@@ -140,6 +140,22 @@ fn a_pin_by_address_is_undone_before_its_last_release_returns() {
 }
 
 #[test]
+fn unpersisting_waits_for_a_pin_by_address_that_another_thread_is_undoing() {
+    model(2, || {
+        let limits = Limits { by_address: true, ..Limits::default() };
+        let rig = Arc::new(rig(limits, Policy::Persistent, None));
+        let (_, theirs) = (rig.touch(1, 1), rig.clone());
+        let unpersist = |rig: &Rig| {
+            rig.cache.unpersist(without_provenance(PAGE), PAGE).unwrap();
+            assert_eq!(rig.live(), 0);
+        };
+        let other = loom::thread::spawn(move || unpersist(&theirs));
+        unpersist(&rig);
+        other.join().unwrap();
+    });
+}
+
+#[test]
 fn a_counted_hit_races_eviction() {
     let twice = |rig: &Rig| {
         let seated = rig.cache.acquire(span(1, 1), Access::default()).unwrap();

@@ -35,6 +35,8 @@ fn a_pin_that_is_persistent_stays() {
     cache.persist(pages(0, 4), LOCAL).unwrap();
     drop(guard);
     assert_eq!([touch(&cache, 1, 1)], lock.keys()[..]);
+    cache.unpersist(without_provenance(BASE - PAGE), PAGE).unwrap();
+    assert_eq!(lock.live(), 1);
     cache.unpersist(at(0), 1).unwrap();
     assert_eq!(lock.live(), 0);
 

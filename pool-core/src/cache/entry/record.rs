@@ -90,17 +90,12 @@ impl Deref for EntryRef {
 
     #[inline]
     fn deref(&self) -> &Entry {
-        self.get()
+        // SAFETY: by the lifetime invariant, the entry outlives every use of this pointer.
+        unsafe { self.0.as_ref() }
     }
 }
 
 impl EntryRef {
-    #[inline]
-    pub(super) fn get<'a>(self) -> &'a Entry {
-        // SAFETY: by the lifetime invariant, the entry outlives every use of this pointer.
-        unsafe { self.0.as_ref() }
-    }
-
     /// Unique among the entries of all caches, and a multiple of 16.
     #[inline]
     pub(crate) fn id(self) -> usize {

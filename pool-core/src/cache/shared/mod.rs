@@ -21,6 +21,7 @@ use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::sync::{Mutex, MutexGuard};
 use crate::tables::TableBox;
+use crate::unwind::guarded;
 use crate::{Access, Error, ErrorKind, Segment, SideTables};
 
 pub(super) type FindAllocation = dyn Fn(*const u8) -> Result<Option<Segment>, Error> + Send + Sync;
@@ -62,14 +63,6 @@ pub(super) struct SharedCache {
     options: Options,
     reentry: Reentry,
     locked: Mutex<Locked>,
-}
-
-struct OnUnwind<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnUnwind<F> {
-    fn drop(&mut self) {
-        (self.0)();
-    }
 }
 
 impl SharedCache {
@@ -270,15 +263,12 @@ impl SharedCache {
     }
 
     /// Runs `call`, for which the lock has been given up. If it panics, `undo` mends the table.
-    fn call_backend<T>(&self, call: impl FnOnce() -> T, mut undo: impl FnMut(&mut Table)) -> T {
-        let on_unwind = OnUnwind(|| {
+    fn call_backend<T>(&self, call: impl FnOnce() -> T, undo: impl FnOnce(&mut Table)) -> T {
+        guarded(call, || {
             let mut lock = self.lock();
             undo(&mut lock.table);
             self.unlock(lock);
-        });
-        let result = call();
-        core::mem::forget(on_unwind);
-        result
+        })
     }
 
     /// Gives the lock up, deregisters what is queued, and returns the first failure.

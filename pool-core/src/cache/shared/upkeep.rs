@@ -27,12 +27,13 @@ impl SharedCache {
     pub(crate) fn unpersist(&self, addr: usize, len: usize) -> Result<(), Error> {
         self.admit(addr, len)?;
         let (call, mut lock) = (self.enter()?, self.lock());
-        lock.table.each_live(Overlaps::new(addr, addr + len), |table, entry| {
+        let walk = || Overlaps::new(addr, addr + len);
+        lock.table.each_live(walk(), |table, entry| {
             if entry.persistent.get() {
                 table.withdraw(&self.read, entry);
             }
         });
-        self.finish_unpinning(&call, lock, Overlaps::new(addr, addr + len))
+        self.finish_unpinning(&call, lock, walk())
     }
 
     /// Takes in all that the cache can find out, and deregisters what is dead or failed before.

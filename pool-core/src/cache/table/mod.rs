@@ -8,11 +8,12 @@ use core::mem;
 
 use super::ages::Ages;
 use super::entry::{BY_ADDRESS, ByAddress, Chunk, EntryRef, KEEP, LIVE, List};
-use super::entry::{Ordered, Overlaps, Status, Store};
+use super::entry::{Overlaps, Status, Store};
 use super::options::Policy;
 use super::read_side::ReadSide;
 use super::stats::CacheStats;
 use crate::Segment;
+use crate::ordered::Ordered;
 use crate::range_index::{IndexWriter, Spare};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
