@@ -286,9 +286,11 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for NotifyingAllocator<A> {
     #[inline]
     unsafe fn realloc(&self, ptr: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // Afterwards would be too late: another thread may have been given the address by then.
-        let is_pinned = self.notifier.listeners().fold(false, |is_pinned, it| {
-            (it.invalidate(ptr.addr(), layout.size()) && it.pins_by_address()) || is_pinned
-        });
+        let mut is_pinned = false;
+        for listener in self.notifier.listeners() {
+            is_pinned |=
+                listener.invalidate(ptr.addr(), layout.size()) && listener.pins_by_address();
+        }
         // SAFETY: `inner` gave the block out with this layout, and `size` is valid for its alignment.
         unsafe {
             if !is_pinned {

@@ -109,7 +109,9 @@ impl Rig {
     }
 }
 
-const STEPS: [fn(&Rig) -> Result<(), Error>; 9] = [
+type Step = fn(&Rig) -> Result<(), Error>;
+
+const STEPS: [Step; 9] = [
     |rig| rig.keep(30),
     |rig| rig.cache.acquire(pages(0, 2), LOCAL).map(drop),
     |rig| rig.cache.acquire(pages(1, 2), LOCAL)?.release(),

@@ -210,8 +210,8 @@ impl<K> Drop for Guard<'_, K> {
     fn drop(&mut self) {
         match &mut self.held {
             Held::Entry(hold) => self.shared.release_quietly(*hold),
-            // SAFETY: the guard is being dropped, so the field is not used again.
             Held::Pool(segment) => {
+                // SAFETY: the guard is being dropped, so the field is not used again.
                 drop_pool_guard(self.shared, unsafe { ManuallyDrop::take(segment) })
             }
         }

@@ -25,6 +25,7 @@ impl List {
         self.0.is_none()
     }
 
+    #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
     pub(crate) fn iter(&self) -> impl Iterator<Item = EntryRef> {
         core::iter::successors(self.0, |entry| entry.by_age[0].get())
     }
@@ -45,6 +46,7 @@ impl Store {
         self.bytes
     }
 
+    #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
     pub(crate) fn capacity(&self) -> usize {
         self.count
     }

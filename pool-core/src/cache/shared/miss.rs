@@ -333,8 +333,10 @@ impl SharedCache {
 
     /// Deregisters what is queued, on the way out of a miss that has no guard for its hold yet.
     fn run_deregisters_holding<'a>(&self, lock: Lock<'_>, hold: Hold<'a>) -> Hold<'a> {
-        let _ = self
-            .call_backend(|| self.run_deregisters(lock), |table| self.release_locked(table, hold));
+        if lock.table.has_queued() {
+            let release = |table: &mut Table| self.release_locked(table, hold);
+            let _ = self.call_backend(|| self.run_deregisters(lock), release);
+        }
         hold
     }
 }

@@ -272,13 +272,18 @@ impl SharedCache {
     }
 
     /// Gives the lock up, deregisters what is queued, and returns the first failure.
-    fn run_deregisters<'a>(&'a self, mut lock: Lock<'a>) -> Result<(), Error> {
+    #[inline(always)]
+    fn run_deregisters(&self, lock: Lock<'_>) -> Result<(), Error> {
+        #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
+        lock.table.check_now_and_then(&self.read);
+        if lock.table.has_queued() { self.drain_queue(lock) } else { Ok(()) }
+    }
+
+    fn drain_queue<'a>(&'a self, mut lock: Lock<'a>) -> Result<(), Error> {
         let mut result = Ok(());
         while let Some(entry) = lock.table.take_queued() {
             lock = self.deregister(lock, entry, Status::Free, &mut result);
         }
-        #[cfg(any(test, fuzzing, loom, all(feature = "testing", debug_assertions)))]
-        lock.table.check_now_and_then(&self.read);
         result
     }
 
