@@ -18,8 +18,8 @@ use super::uffd::{Change, NAME, Uffd};
 use crate::os::maps::{Backing, Mapping, Mappings};
 use crate::os::{self, PerProcess};
 
-/// Bounds the budget's records where the kernel's limit is huge.
-const MOST_MAPPINGS: usize = 1 << 17;
+/// Bounds the time of a recount where the kernel's limit is huge.
+const MOST_MAPPINGS: usize = 1 << 15;
 
 struct State {
     /// Outlives the watcher, as the cost does.
