@@ -18,7 +18,6 @@ mod memory;
 pub mod monitor;
 mod os;
 mod pin;
-#[allow(unsafe_code)]
 pub mod shm;
 
 pub use memory::*;
