@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use pinpool::registrar::{KeyList, Limits};
-use pinpool::{Access, Error, ErrorKind, Fence, Registrar, Segment, SideTables};
+use pinpool::{Access, Error, ErrorKind, Fence, Lock, Registrar, Segment, SideTables};
 use pinpool::{Source, SubAllocator};
 use pinpool_core::testing::MockSource;
 use pinpool_sweep::fault::{self, Site, callback};
@@ -305,5 +305,21 @@ unsafe impl SubAllocator for FirstFit {
 
     fn resize(&mut self, _: usize, _: usize, _: u64, _: usize) -> bool {
         under_lock("resize", false).is_err()
+    }
+}
+
+/// A lock for scenarios with one thread, in which waiting would be a deadlock.
+#[derive(Default)]
+pub struct Flag(AtomicBool);
+
+unsafe impl Lock for Flag {
+    fn lock(&self) {
+        under_lock("lock", false).unwrap();
+        assert!(!self.0.swap(true, SeqCst), "the lock is taken twice");
+    }
+
+    unsafe fn unlock(&self) {
+        assert!(self.0.swap(false, SeqCst), "the lock is not held");
+        under_lock("unlock", false).unwrap();
     }
 }

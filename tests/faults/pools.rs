@@ -11,7 +11,7 @@ use pinpool_sweep::fault::{self, Damage, Reentry, attempt, callback, inside, ste
 use pinpool_sweep::ledger;
 
 use crate::backends::Wrapper::{Forwarding, Replacing};
-use crate::backends::{FirstFit, Keys, Nic, Swept, TABLES, Transfer, memory, nic};
+use crate::backends::{FirstFit, Flag, Keys, Nic, Swept, TABLES, Transfer, memory, nic};
 use crate::support::{Block, KIB, Shelf, checkpoint, discard, notify, sweeps};
 
 const WHOLE_SEGMENT: usize = 60 * KIB;
@@ -242,6 +242,7 @@ sweeps! {
     a_basic_pool_for_one_thread: blocks(|| tabled().sub_allocator("basic").build_local());
     a_custom_sub_allocator:
         blocks(|| builder(nic()).custom_sub_allocator("first", FirstFit::default()).build());
+    a_custom_lock: blocks(|| builder(nic()).lock(Flag::default()).build());
     a_reserve: reserves(|| tabled().build());
     a_reserve_for_one_thread: reserves(|| tabled().build_local());
     the_keys_of_a_shared_pool: keys(|| tabled().build(), |_| ());
