@@ -308,18 +308,17 @@ unsafe impl SubAllocator for FirstFit {
     }
 }
 
-/// A lock for scenarios with one thread, in which waiting would be a deadlock.
+/// A lock for scenarios with one thread, in which waiting would be a deadlock. No fault strikes
+/// it: it cannot fail, may not call back, and aborts the process if it panics.
 #[derive(Default)]
 pub struct Flag(AtomicBool);
 
 unsafe impl Lock for Flag {
     fn lock(&self) {
-        under_lock("lock", false).unwrap();
         assert!(!self.0.swap(true, SeqCst), "the lock is taken twice");
     }
 
     unsafe fn unlock(&self) {
         assert!(self.0.swap(false, SeqCst), "the lock is not held");
-        under_lock("unlock", false).unwrap();
     }
 }

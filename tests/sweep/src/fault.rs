@@ -56,7 +56,7 @@ pub enum Site {
     Fallible(&'static str),
     /// A callback or a `Drop` that returns none.
     Callback(&'static str),
-    /// A sub-allocator's or a lock's method, which may not call back, and whether it can fail.
+    /// A sub-allocator's method, which may not call back, and whether it can fail.
     UnderLock(&'static str, bool),
     /// A `GlobalAlloc` may not unwind.
     TableAlloc,

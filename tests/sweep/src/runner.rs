@@ -23,9 +23,12 @@ fn parse(case: &str) -> Option<(usize, usize)> {
 /// Runs the calling test in a child, from the case `first` on. It gives what the child said since
 /// it named its last case, as an error if it failed.
 fn run_child((plan, index): (usize, usize)) -> Result<String, String> {
+    // AddressSanitizer's second stack for each new thread would double the time of a case.
+    let options = env::var("ASAN_OPTIONS").unwrap_or_default();
     let mut child = Command::new(env::current_exe().unwrap())
         .args(["--exact", "--nocapture", thread::current().name().unwrap()])
         .env(VARIABLE, format!("{plan}:{index}"))
+        .env("ASAN_OPTIONS", format!("detect_stack_use_after_return=0:{options}"))
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .spawn()
