@@ -34,7 +34,9 @@ fn deregister(segment: &Segment, _: &usize) -> Result<(), Error> {
 static HEAP: GlobalPool<usize> = GlobalPool::new(|tables| {
     *FROM_START_UP.lock().unwrap() = Some(vec![3; 5000]);
     let nic = FnRegistrar::new("nic", register, deregister);
-    Pool::builder(Mmap::new()).register(nic).limit(1 << 30).side_tables(tables).build()
+    // With a huge size, a large block is sure to call the registrar.
+    let pool = Pool::builder(Mmap::new()).register(nic).limit(1 << 30).huge_size(16 << 20);
+    pool.side_tables(tables).build()
 });
 
 fn is_registered<T: ?Sized>(value: &T) -> bool {

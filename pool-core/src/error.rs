@@ -221,6 +221,13 @@ impl Error {
         self.left_registered
     }
 
+    pub(crate) fn has_no_detail(&self) -> bool {
+        #[cfg(feature = "alloc")]
+        return self.detail.is_none();
+        #[cfg(not(feature = "alloc"))]
+        true
+    }
+
     pub(crate) fn resume(&self) -> Resume {
         self.resume
     }

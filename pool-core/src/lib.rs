@@ -22,6 +22,8 @@ macro_rules! event {
 }
 
 mod adapters;
+mod allowance;
+mod barrier;
 pub mod bsend;
 pub mod cache;
 mod error;
@@ -49,6 +51,8 @@ mod unwind;
 
 #[allow(unused_imports, reason = "empty unless an adapter's feature is on")]
 pub use adapters::*;
+#[doc(hidden)]
+pub use allowance::Allowances;
 pub use error::{Error, ErrorKind};
 pub use fence::Fence;
 pub use heap::SubAllocator;

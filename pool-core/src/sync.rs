@@ -13,6 +13,8 @@ use crate::tables::TableBox;
 
 /// A lock to use in place of the default one, which spins and, under `std`, yields and sleeps.
 ///
+/// If either method panics the program aborts, since the pool could then record nothing more.
+///
 /// # Safety
 ///
 /// Between `lock` and `unlock` no other `lock` returns, and `unlock` happens before the next one.
@@ -47,6 +49,12 @@ impl Backoff {
             _ => core::hint::spin_loop(),
         }
     }
+}
+
+/// A second panic while the first unwinds aborts, with or without `std`.
+#[inline(never)]
+fn or_abort(call: impl FnOnce()) {
+    crate::unwind::guarded(call, || panic!("a pool's lock panicked"));
 }
 
 /// How a [`Mutex`] keeps threads apart.
@@ -105,7 +113,7 @@ impl<T> Mutex<T> {
                 None
             }
             Exclusion::Custom(lock) => {
-                lock.lock();
+                or_abort(|| lock.lock());
                 None
             }
         };
@@ -166,7 +174,7 @@ impl<T> Drop for MutexGuard<'_, T> {
         if self.spin.is_none() {
             match &self.mutex.exclusion {
                 // SAFETY: this guard's `lock` took it.
-                Exclusion::Custom(lock) => unsafe { lock.unlock() },
+                Exclusion::Custom(lock) => or_abort(|| unsafe { lock.unlock() }),
                 Exclusion::OneThread(is_held) => is_held.set(false),
                 Exclusion::Spin => {}
             }

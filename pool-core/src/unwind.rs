@@ -1,6 +1,7 @@
 //! Keeps records right when foreign code panics.
 
 /// Runs `call`, and `on_panic` only if that panics.
+#[inline(always)]
 pub(crate) fn guarded<T>(call: impl FnOnce() -> T, on_panic: impl FnOnce()) -> T {
     struct Guard<F: FnOnce()>(Option<F>);
     impl<F: FnOnce()> Drop for Guard<F> {
@@ -11,5 +12,6 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> T, on_panic: impl FnOnce()) -> T
     let mut guard = Guard(Some(on_panic));
     let result = call();
     guard.0 = None;
+    core::mem::forget(guard);
     result
 }

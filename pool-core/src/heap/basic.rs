@@ -12,7 +12,7 @@ const ROWS: usize = 32;
 const QUICK_MAX: usize = 4096;
 /// The most that one quick list holds.
 const QUICK_BYTES: u32 = 16 << 10;
-/// How many blocks the last-resort search looks at.
+/// How many blocks a search looks at, unless it is thorough.
 const SEARCH_LIMIT: usize = 64;
 
 /// The tag of a free block: this bit, its segment above `LEN_BITS`, and its length in granules.
@@ -61,11 +61,19 @@ pub(super) struct Basic {
     quick: [Quick; QUICK_MAX / GRANULE],
     /// False only if every quick list is empty.
     any_quick: bool,
+    pub(super) is_thorough: bool,
 }
 
 impl Basic {
     pub(super) fn new() -> Self {
-        Self { occupied: 0, rows: [0; _], heads: [NIL; _], quick: [EMPTY; _], any_quick: false }
+        Self {
+            occupied: 0,
+            rows: [0; _],
+            heads: [NIL; _],
+            quick: [EMPTY; _],
+            any_quick: false,
+            is_thorough: false,
+        }
     }
 
     pub(super) fn add_segment(
@@ -157,6 +165,15 @@ impl Basic {
         true
     }
 
+    /// The longest hole in the highest bin, as far as a search looks.
+    pub(super) fn largest_hole(&self, nodes: &Nodes) -> Option<usize> {
+        let row = self.occupied.checked_ilog2()? as usize;
+        let head = self.heads[row * BINS_PER_ROW + self.rows[row].ilog2() as usize];
+        let next = |&block: &u32| Some(nodes[block].links[1]).filter(|&next| next != NIL);
+        let holes = core::iter::successors(Some(head), next).take(SEARCH_LIMIT);
+        holes.map(|block| free_len(nodes[block].tag)).max()
+    }
+
     /// The head of the request's own bin if that fits, or else of the first bin where all do.
     #[inline(always)]
     fn find(&self, nodes: &Nodes, len: usize, align: usize) -> u32 {
@@ -175,7 +192,7 @@ impl Basic {
     fn search(&mut self, nodes: &mut Nodes, len: usize, align: usize) -> Option<u32> {
         self.flush(nodes);
         let (mut block, mut bin) = (self.find(nodes, len, align), bin_of(len));
-        for _ in 0..SEARCH_LIMIT {
+        for _ in 0..if self.is_thorough { usize::MAX } else { SEARCH_LIMIT } {
             if block == NIL {
                 bin = self.first_from(bin)?;
                 (block, bin) = (self.heads[bin], bin + 1);
@@ -225,7 +242,13 @@ impl Basic {
 
     /// Frees a block, and joins it with its free neighbours.
     #[inline(never)]
-    fn merge(&mut self, nodes: &mut Nodes, mut block: u32, mut len: usize, segment: u32) {
+    pub(super) fn merge(
+        &mut self,
+        nodes: &mut Nodes,
+        mut block: u32,
+        mut len: usize,
+        segment: u32,
+    ) {
         let Node { prev, next, .. } = nodes[block];
         if nodes[next].tag & FREE != 0 {
             len += self.unlink(nodes, next);

@@ -13,10 +13,17 @@ use block::PADDED;
 pub(crate) use block::{GRANULE, MAX_LEN, MAX_SEGMENTS, Placed, round};
 pub use custom::SubAllocator;
 pub(crate) use index::RawInfo;
+pub(crate) use nodes::MAX_NODES as MAX_BLOCKS;
 use nodes::Nodes;
 
 use crate::tables::TableBox;
 use crate::{Error, SideTables};
+
+/// The bytes that a block of `basic` takes up.
+#[inline(always)]
+fn len_of(handle: u32, size: usize) -> usize {
+    round(size) + usize::from(handle & PADDED != 0) * GRANULE
+}
 
 /// A sub-allocator with its records. Sizes are between 1 and [`MAX_LEN`].
 pub(crate) struct Heap {
@@ -82,11 +89,26 @@ impl Heap {
     pub(crate) fn free(&mut self, handle: u32, size: usize, segment: u32) {
         match &mut self.custom {
             None => {
-                let len = round(size) + usize::from(handle & PADDED != 0) * GRANULE;
-                self.basic.free(&mut self.nodes, handle & !PADDED, len, segment);
+                self.basic.free(&mut self.nodes, handle & !PADDED, len_of(handle, size), segment)
             }
             Some(custom) => custom::free(&mut **custom, &mut self.nodes, handle),
         }
+    }
+
+    /// Takes back a block that `basic` has just given, and does not keep it for the next request.
+    #[cold]
+    pub(crate) fn undo(&mut self, handle: u32, size: usize, segment: u32) {
+        self.basic.merge(&mut self.nodes, handle & !PADDED, len_of(handle, size), segment);
+    }
+
+    /// A thorough search finds any hole that fits, in time linear in those that nearly do.
+    pub(crate) fn set_thorough(&mut self, is_thorough: bool) {
+        self.basic.is_thorough = is_thorough;
+    }
+
+    /// It is 0 for a custom sub-allocator, whose holes are its own secret.
+    pub(crate) fn largest_hole(&self) -> usize {
+        self.basic.largest_hole(&self.nodes).unwrap_or(0)
     }
 
     /// Changes a block's size where it lies, if that can be done, and returns its new handle.

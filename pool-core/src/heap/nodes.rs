@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, SideTables};
 pub(super) const NIL: u32 = 0;
 
 /// Indices are below this, which leaves a bit of each link for `basic`.
-pub(super) const MAX_NODES: usize = 1 << 31;
+pub(crate) const MAX_NODES: usize = 1 << 31;
 
 /// A block, which ends where `next` starts. A segment ends in a node of no length.
 #[derive(Clone, Copy, Default)]
@@ -56,7 +56,8 @@ impl Nodes {
                 .with_count_limit("the number of blocks", MAX_NODES));
         }
         if self.table.capacity() - len < STEP {
-            self.table.reserve_exact(STEP + len / 32)?;
+            // Each growth copies the table, so a long one grows by more.
+            self.table.reserve_exact(STEP + if len < 1 << 18 { len / 32 } else { len / 4 })?;
         }
         for index in len..len + STEP {
             self.table.push(Node::default())?;

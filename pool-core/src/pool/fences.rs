@@ -19,9 +19,11 @@ pub(super) enum Waiting {
 
 #[derive(Default)]
 pub(super) struct FenceRecord {
-    /// These two belong to the thread that has taken the record to poll it.
     links: Links<FenceRecord>,
+    /// These two belong to the thread that is polling it. The fence is gone once it has completed.
     pub(super) fence: Cell<Option<TableBox<dyn Fence>>>,
+    pub(super) next_polled: Link<FenceRecord>,
+    is_polled: Cell<bool>,
     waiting: Cell<Option<Waiting>>,
     addr: Cell<usize>,
     by_address: [Link<FenceRecord>; 2],
@@ -52,18 +54,33 @@ impl Order for ByAddress {
     }
 }
 
-/// Invariants: each of the `count` fences is in `pending`, or with a thread that is polling. One
-/// that is attached is in `attached`, and counts in its record's header and as a user of its
-/// segment. The other `parked` ones own a block each.
-#[repr(C)]
+/// Which fences a poll asks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Poll {
+    All,
+    /// This many of the oldest, since devices mostly finish in order.
+    Oldest(usize),
+    /// The next in a round of them all: this many, and a few for each that is new since the last.
+    /// So a fence is asked a constant number of times on average, however many are pending.
+    Share(usize),
+}
+
+/// Invariants: the list has `count` fences, newest first, and ends at `oldest`. One that is attached
+/// is in `attached`, and counts in its record's header and as a user of its segment. The other
+/// `parked` ones own a block each.
 pub(super) struct Fences {
+    list: List<FenceRecord>,
+    oldest: Option<Rec<FenceRecord>>,
+    /// Where the next [`Poll::Share`] starts, and the fences that are new since the last.
+    cursor: Option<Rec<FenceRecord>>,
+    added: usize,
     count: usize,
-    /// With this many fences, the next allocation that takes the lock polls them.
+    /// With this many fences, the next allocation that takes the lock polls them all.
     poll_at: usize,
     parked: usize,
-    pending: List<FenceRecord>,
+    parked_bytes: usize,
     attached: Ordered<ByAddress>,
-    /// The threads that have taken fences to poll, and how often that has fallen to none.
+    /// The threads that are polling, and how often that has fallen to none.
     pollers: usize,
     lulls: usize,
     records: Arena<FenceRecord>,
@@ -78,9 +95,23 @@ fn poll_at(pending: usize) -> usize {
 
 impl Fences {
     pub(super) fn new(tables: SideTables) -> Self {
-        let (count, parked, pending, pollers, lulls) = Default::default();
-        let (attached, records) = (Ordered::new(), Arena::new(tables));
-        Self { count, poll_at: poll_at(0), parked, pending, attached, pollers, lulls, records }
+        let (list, oldest, cursor, added, count, parked, parked_bytes, pollers, lulls) =
+            Default::default();
+        let (poll_at, attached, records) = (poll_at(0), Ordered::new(), Arena::new(tables));
+        Self {
+            list,
+            oldest,
+            cursor,
+            added,
+            count,
+            poll_at,
+            parked,
+            parked_bytes,
+            attached,
+            pollers,
+            lulls,
+            records,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -91,7 +122,6 @@ impl Fences {
         self.parked
     }
 
-    #[inline]
     pub(super) fn is_poll_due(&self) -> bool {
         self.count >= self.poll_at
     }
@@ -103,14 +133,17 @@ impl Fences {
     ) -> Result<Rec<FenceRecord>, Error> {
         let record = self.records.take(|_, _| FenceRecord::default())?;
         record.fence.set(fence.take());
-        self.pending.push(record);
+        self.list.push(record);
+        self.oldest.get_or_insert(record);
         self.count += 1;
+        self.added = self.count.min(self.added + 1);
         Ok(record)
     }
 
     pub(super) fn park(&mut self, record: Rec<FenceRecord>, block: Block) {
-        record.waiting.set(Some(Waiting::Parked(block)));
         self.parked += 1;
+        self.parked_bytes += block.footprint();
+        record.waiting.set(Some(Waiting::Parked(block)));
     }
 
     /// `header` is that of `slab` if `addr` lies in one, and else of its segment.
@@ -128,16 +161,17 @@ impl Fences {
     }
 
     fn detach(&mut self, record: Rec<FenceRecord>, segments: &mut Segments) -> Option<Waiting> {
-        let waiting = record.waiting.take();
-        match &waiting {
-            Some(Waiting::Attached(header, _)) => {
+        record.waiting.take().inspect(|waiting| match waiting {
+            Waiting::Attached(header, _) => {
                 self.attached.remove(record);
                 header.count_fences(-1);
                 segments.remove_user(header.segment.get());
             }
-            _ => self.parked -= 1,
-        }
-        waiting
+            Waiting::Parked(block) => {
+                self.parked -= 1;
+                self.parked_bytes -= block.footprint();
+            }
+        })
     }
 
     /// A fence that is attached to some byte of `block`.
@@ -156,26 +190,55 @@ impl Fences {
         None
     }
 
-    /// Takes the fences that no other thread is polling. [`end_poll`](Self::end_poll) must follow.
-    pub(super) fn begin_poll(&mut self) -> Option<List<FenceRecord>> {
-        self.pending.first()?;
-        self.pollers += 1;
-        Some(self.pending.take())
+    /// Chains the chosen fences that no other thread is polling, oldest first. If there is any,
+    /// [`end_poll`](Self::end_poll) must follow.
+    pub(super) fn begin_poll(&mut self, which: Poll) -> Option<Rec<FenceRecord>> {
+        let (mut next, most) = match which {
+            Poll::All => (self.oldest, self.count),
+            Poll::Oldest(most) => (self.oldest, most),
+            Poll::Share(least) => (self.cursor, least + 4 * core::mem::take(&mut self.added)),
+        };
+        let (mut first, mut last) = (None, None::<Rec<FenceRecord>>);
+        for _ in 0..most.min(self.count) {
+            let record = next.or(self.oldest)?;
+            next = record.links.before();
+            if !record.is_polled.replace(true) {
+                record.next_polled.set(None);
+                last.replace(record).inspect(|last| last.next_polled.set(Some(record)));
+                first.get_or_insert(record);
+            }
+        }
+        if let Poll::Share(_) = which {
+            self.cursor = next;
+        }
+        first.inspect(|_| self.pollers += 1)
     }
 
-    /// Ends a fence that has completed and been dropped, and returns what it held up.
-    pub(super) fn lift(&mut self, record: Rec<FenceRecord>, to: &mut Segments) -> Option<Waiting> {
+    /// Takes back a polled fence. If it has completed, this ends it, and returns what it held up.
+    pub(super) fn answer(
+        &mut self,
+        record: Rec<FenceRecord>,
+        to: &mut Segments,
+    ) -> Option<Waiting> {
+        record.is_polled.set(false);
+        if let pending @ Some(_) = record.fence.take() {
+            record.fence.set(pending);
+            return None;
+        }
+        for mark in [&mut self.oldest, &mut self.cursor] {
+            if *mark == Some(record) {
+                *mark = record.links.before();
+            }
+        }
+        self.list.remove(record);
         self.count -= 1;
         self.records.recycle(record);
         self.detach(record, to)
     }
 
-    /// Takes back the fences that have not completed.
-    pub(super) fn end_poll(&mut self, pending: &List<FenceRecord>, completed: usize) {
-        while let Some(record) = pending.pop() {
-            self.pending.push(record);
-        }
-        self.poll_at = poll_at(self.count - completed);
+    pub(super) fn end_poll(&mut self, which: Poll) {
+        let next = poll_at(self.count);
+        self.poll_at = if which == Poll::All { next } else { next.min(self.poll_at) };
         self.pollers -= 1;
         self.lulls = self.lulls.wrapping_add(usize::from(self.pollers == 0));
     }
@@ -187,6 +250,7 @@ impl Fences {
 
     pub(super) fn report(&self, stats: &mut PoolStats) {
         stats.fences = self.count;
+        stats.fenced_bytes = self.parked_bytes;
         stats.side_table_bytes += self.records.bytes();
     }
 
@@ -194,7 +258,8 @@ impl Fences {
         let after =
             |it: &Rec<FenceRecord>| self.attached.ceiling((it.addr.get(), ByAddress::id(*it) + 1));
         let attached = core::iter::successors(self.attached.ceiling((0, 0)), after);
-        assert_eq!(attached.count() + self.parked, self.count);
-        assert!(self.pollers > 0 || self.pending.iter().count() == self.count);
+        assert_eq!([attached.count() + self.parked, self.list.iter().count()], [self.count; 2]);
+        assert!(self.list.iter().last() == self.oldest);
+        assert!(self.pollers > 0 || !self.list.iter().any(|record| record.is_polled.get()));
     }
 }

@@ -1,8 +1,10 @@
-//! The pool's lock-free protocols under loom: pins against trim, raw pointers, and the last free.
+//! The pool's lock-free protocols under loom: pins, raw pointers, keys, caches, waiters and the end.
 #![allow(unsafe_code)]
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Wake};
 
 use loom::cell::UnsafeCell;
 use loom::thread;
@@ -110,7 +112,7 @@ fn a_free_into_a_cache_that_races_the_last_handle_comes_before_the_end() {
         let cache = Anywhere(pool.shared.new_cache(Owner::Handle).unwrap());
         let freer = spawn(move || {
             assert!(buffer.keys().is_live());
-            fast_path::free_through(*cache.0, buffer.into_freed());
+            fast_path::free_through::<Device>(*cache.0, buffer.into_freed());
             cache
         });
         drop(pool);
@@ -202,5 +204,73 @@ fn keys_that_a_list_gains_are_made_once_and_seen_whole() {
         assert!(buffer.try_keys().unwrap().first::<Key>().unwrap().is_live());
         other.join().unwrap();
         assert_eq!(made.load(Relaxed), 1);
+    });
+}
+
+#[test]
+fn a_block_goes_to_its_caches_owner_or_to_a_thread_that_takes_it_back_and_never_to_both() {
+    model(|| {
+        let pool = Pool::builder(source()).limit(2048).thread_cache_size(1024).build().unwrap();
+        let mut cache = pool.thread_cache().unwrap();
+        let first = cache.alloc(16).unwrap();
+        cache.free(first);
+        let owner = spawn(move || (cache.alloc(16).ok(), cache));
+        // The whole limit, which is one slab.
+        let all = pool.alloc(2048).ok();
+        let (small, cache) = owner.join().unwrap();
+        assert!(small.is_some() != all.is_some());
+        drop((small, all, cache));
+        pool.check_invariants();
+        assert_eq!((pool.stats().live_blocks, pool.trim()), (0, Ok(2048)));
+    });
+}
+
+struct Woken(loom::sync::atomic::AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// Polls once, and gives what says whether the future has been woken since.
+fn poll_once<T>(future: Pin<&mut impl Future<Output = T>>) -> (bool, Arc<Woken>) {
+    let woken = Arc::new(Woken(false.into()));
+    (future.poll(&mut Context::from_waker(&woken.clone().into())).is_ready(), woken)
+}
+
+#[test]
+fn a_free_into_a_cache_is_seen_by_a_request_that_begins_to_wait_or_else_wakes_it() {
+    model(|| {
+        let pool = Pool::builder(source()).limit(2048).thread_cache_size(1024).build().unwrap();
+        let mut cache = pool.thread_cache().unwrap();
+        let small = cache.alloc(16).unwrap();
+        let freer = spawn(move || {
+            cache.free(small);
+            cache
+        });
+        let mut all = pin!(pool.alloc_async(2048, 16));
+        let (is_ready, woken) = poll_once(all.as_mut());
+        // The cache's owner does nothing more, as if it were blocked.
+        let _cache = freer.join().unwrap();
+        assert!(is_ready || woken.0.load(Relaxed) && poll_once(all).0);
+    });
+}
+
+#[test]
+fn a_request_that_is_dropped_passes_its_wake_up_on() {
+    model(|| {
+        let pool = Pool::builder(source()).limit(64).sub_allocator("basic").build().unwrap();
+        let held = pool.alloc(64).unwrap();
+        let mut first = std::boxed::Box::pin(pool.alloc_async(64, 16));
+        let mut second = pin!(pool.alloc_async(64, 16));
+        assert!(!poll_once(first.as_mut()).0);
+        let (is_ready, woken) = poll_once(second.as_mut());
+        let freer = spawn(move || drop(held));
+        drop(first);
+        let (is_served, woken) =
+            if woken.0.load(Relaxed) { poll_once(second.as_mut()) } else { (false, woken) };
+        freer.join().unwrap();
+        assert!(!is_ready && (is_served || woken.0.load(Relaxed) && poll_once(second).0));
     });
 }

@@ -7,7 +7,7 @@
 //! | `api` | The public types |
 //! | `local` | Finds the thread's cache, and tries it |
 //! | `shared` | Takes the pool's lock and calls the backends, which no other layer does |
-//! | `fences` | Blocks that wait for a completion |
+//! | `fences`, `waiters` | Blocks that wait for a completion, and requests that wait for memory |
 //! | `bucket` | Size classes, reserves, and the threads' caches |
 //! | `segments` | The heap, and the mappings that feed it |
 //! | `records` | What a block, a slab and a segment are |
@@ -23,6 +23,7 @@ mod records;
 mod segments;
 mod shared;
 mod stats;
+mod waiters;
 
 pub use api::*;
 pub use stats::PoolStats;

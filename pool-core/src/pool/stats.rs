@@ -11,8 +11,22 @@ use crate::Fallbacks;
 pub struct PoolStats {
     /// The sizes asked for, over the live blocks.
     pub requested_bytes: usize,
-    /// What the pool has from its source.
+    /// What the pool has from its source. It is the sum of the next five and `withheld_bytes`, but
+    /// for memory that failed to register and that its source cannot take back.
     pub held_bytes: usize,
+    /// The live blocks as they are rounded, apart from those that wait for a fence.
+    pub live_bytes: usize,
+    /// Freed blocks that wait for a fence.
+    pub fenced_bytes: usize,
+    /// Free blocks in the threads' caches.
+    pub thread_cache_bytes: usize,
+    /// The other free blocks of size classes and reserves, which serve their own size.
+    pub slab_free_bytes: usize,
+    /// Room that serves any size, idle segments included.
+    pub heap_free_bytes: usize,
+    /// The largest block that could be had now: from a hole, or by growing within the pool's limit
+    /// and what its backends say that they can hold. Taking back cached blocks may allow more.
+    pub largest_available_bytes: usize,
     /// What is registered, and so pinned.
     pub registered_bytes: usize,
     /// The most that the pool has held.
@@ -39,6 +53,26 @@ pub struct PoolStats {
     pub deregistrations: u64,
     /// Every preference that the source has failed to meet.
     pub fallbacks: Fallbacks,
+}
+
+impl PoolStats {
+    /// Where the held bytes are, for a message.
+    pub(super) fn whereabouts(self) -> impl fmt::Display {
+        fmt::from_fn(move |f| {
+            let places = [
+                (self.live_bytes, "live"),
+                (self.fenced_bytes, "behind fences"),
+                (self.thread_cache_bytes, "in thread caches"),
+                (self.slab_free_bytes, "free in slabs"),
+                (self.heap_free_bytes, "free in the heap"),
+                (self.withheld_bytes, "withheld"),
+            ];
+            for (bytes, place) in places.into_iter().filter(|&(bytes, _)| bytes > 0) {
+                write!(f, "{bytes} B {place}, ")?;
+            }
+            write!(f, "and room for a block of {} B", self.largest_available_bytes)
+        })
+    }
 }
 
 /// One line with the main figures.

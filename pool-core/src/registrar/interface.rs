@@ -108,7 +108,12 @@ pub trait Registrar: Send + Sync + 'static {
 impl Limits {
     /// All that `registrar` declares about itself.
     pub(crate) fn of(registrar: &(impl Registrar + ?Sized)) -> Self {
-        Self { by_address: registrar.pins_by_address(), ..registrar.limits() }
+        let mut limits = registrar.limits();
+        limits.by_address = registrar.pins_by_address();
+        if limits.allowances.is_empty() && registrar.name() != ().name() {
+            limits.allowances = crate::Allowances::named(registrar.name());
+        }
+        limits
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a registrar declares that it can take.
 
+use crate::Allowances;
+
 /// What a registrar can take. Start from the default, which has no limits, and set fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -21,6 +23,9 @@ pub struct Limits {
     /// through a wrapper that forwards only those.
     #[doc(hidden)]
     pub by_address: bool,
+    /// What it draws on, which tells who should make way for whom.
+    #[doc(hidden)]
+    pub allowances: Allowances,
 }
 
 impl Default for Limits {
@@ -34,6 +39,7 @@ impl Default for Limits {
             max_bytes: max,
             max_count: max,
             by_address: false,
+            allowances: Allowances::default(),
         }
     }
 }
@@ -49,6 +55,7 @@ impl Limits {
             max_bytes: self.max_bytes.min(other.max_bytes),
             max_count: self.max_count.min(other.max_count),
             by_address: self.by_address || other.by_address,
+            allowances: self.allowances.and(other.allowances),
         }
     }
 }

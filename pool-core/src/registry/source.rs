@@ -38,6 +38,14 @@ unsafe impl Source for Tracked {
         self.source.page_size()
     }
 
+    fn most_bytes(&self) -> usize {
+        self.source.most_bytes()
+    }
+
+    fn allowances(&self) -> crate::Allowances {
+        self.source.allowances()
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         self.index.enter(self.slot, || self.source.acquire(len, align))
     }

@@ -46,6 +46,10 @@ unsafe impl<M: Memory> Source for BufferSource<M> {
         "buffer"
     }
 
+    fn most_bytes(&self) -> usize {
+        self.segment.len()
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         let fits = align.is_power_of_two() && super::fit(&self.segment, len, align).is_some();
         if len > 0 && fits && !self.taken.swap(true, Ordering::Acquire) {

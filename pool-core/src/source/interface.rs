@@ -1,7 +1,7 @@
 //! The trait that kinds of memory implement.
 #![allow(unsafe_code)]
 
-use crate::{Device, Error, Memory, Segment};
+use crate::{Allowances, Device, Error, Memory, Segment};
 
 /// Gives and takes back segments. It is never called under a pool's lock, and may block.
 ///
@@ -20,6 +20,18 @@ pub unsafe trait Source: Send + Sync + 'static {
     /// The power of two to which this source rounds lengths.
     fn page_size(&self) -> usize {
         1
+    }
+
+    /// The most that it could ever have out at once, so that a hopeless request fails early.
+    #[doc(hidden)]
+    fn most_bytes(&self) -> usize {
+        usize::MAX
+    }
+
+    /// What it shares with other pools' sources, which make way for each other.
+    #[doc(hidden)]
+    fn allowances(&self) -> Allowances {
+        Allowances::default()
     }
 
     /// Gives a segment that holds `len` bytes at a multiple of `align`, a power of two. It may be
@@ -52,6 +64,14 @@ unsafe impl<S: Source + ?Sized> Source for alloc::sync::Arc<S> {
         (**self).page_size()
     }
 
+    fn most_bytes(&self) -> usize {
+        (**self).most_bytes()
+    }
+
+    fn allowances(&self) -> Allowances {
+        (**self).allowances().and(Allowances::of(&**self))
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         (**self).acquire(len, align)
     }
@@ -82,6 +102,14 @@ unsafe impl<S: Source> Source for Untyped<S> {
 
     fn page_size(&self) -> usize {
         self.0.page_size()
+    }
+
+    fn most_bytes(&self) -> usize {
+        self.0.most_bytes()
+    }
+
+    fn allowances(&self) -> Allowances {
+        self.0.allowances()
     }
 
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {

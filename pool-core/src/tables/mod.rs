@@ -9,6 +9,6 @@ mod vec;
 pub(crate) use boxed::{RawBox, TableBox};
 pub(crate) use counted::Counted;
 pub use side_tables::SideTables;
-pub(crate) use side_tables::exhausted;
+pub(crate) use side_tables::{NAME, exhausted};
 pub(crate) use staged::Staged;
 pub(crate) use vec::TableVec;

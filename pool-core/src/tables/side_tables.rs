@@ -101,10 +101,13 @@ impl fmt::Debug for SideTables {
     }
 }
 
+/// The backend that their errors name.
+pub(crate) const NAME: &str = "side tables";
+
 #[cold]
 pub(crate) fn exhausted(bytes: usize) -> Error {
     Error::new(ErrorKind::Exhausted, "out of memory for records")
-        .with_backend("side tables")
+        .with_backend(NAME)
         .with_request(bytes)
         .with_cure("give the side tables more room")
 }

@@ -127,7 +127,7 @@ impl MockRegistrar {
     }
 
     pub(super) fn enforced_limits(&self) -> Limits {
-        lock(&self.0.state).limits
+        Limits { allowances: crate::Allowances::of(&*self.0), ..lock(&self.0.state).limits }
     }
 
     pub(super) fn add(&self, segment: &Segment, access: Access) -> Result<MockKey, Error> {

@@ -40,7 +40,9 @@ impl<R: Registrar> Registrar for Faulty<R> {
     }
 
     fn limits(&self) -> Limits {
-        Limits::of(self.inner())
+        // An injected shortage must not make strangers release their memory.
+        let allowances = crate::Allowances::of(self.inner());
+        Limits { allowances, ..Limits::of(self.inner()) }
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {

@@ -164,7 +164,7 @@ fn a_static_pool_tolerates_a_registrar_that_allocates_from_it() {
     static POOL: LazyLock<Pool<Result<(), ErrorKind>>> = LazyLock::new(|| {
         let inner = |_: &_, _| Ok(POOL.alloc(100).map(drop).map_err(|error| error.kind()));
         let registrar = FnRegistrar::new("greedy", inner, |_, _| POOL.alloc(100).map(drop));
-        Pool::builder(MockSource::new()).register(registrar).build().unwrap()
+        Pool::builder(MockSource::new()).register(registrar).huge_size(16 * MIB).build().unwrap()
     });
     let first = POOL.alloc(64).unwrap();
     assert_eq!(*first.keys(), Err(ErrorKind::Busy), "an empty pool has nothing to lend");

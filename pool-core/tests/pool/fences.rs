@@ -124,3 +124,44 @@ fn a_pool_that_ends_waits_for_the_fences_that_can_wait() {
     drop(last);
     assert_eq!(rig.live(), (0, 0));
 }
+
+#[test]
+fn a_fence_is_asked_as_seldom_among_many_as_among_few() {
+    let asks_for_each = |pending: usize, limit: usize| {
+        let builder = Pool::builder(MockSource::device()).segment_size(MIB).limit(limit);
+        let (pool, asked, done) =
+            (builder.build().unwrap(), Counter::default(), Counter::default());
+        for ticket in 1..=3 * pending {
+            let (asked, mut fence) = (asked.clone(), done.reaches(ticket));
+            let counted = move || {
+                asked.advance();
+                fence.is_complete()
+            };
+            pool.alloc(64 * KIB).unwrap().retire(counted).unwrap();
+            if ticket >= pending {
+                done.advance();
+            }
+        }
+        assert!(pool.stats().held_bytes <= pending * 64 * KIB + 2 * MIB);
+        done.0.store(usize::MAX, SeqCst);
+        asked.0.load(SeqCst) / (3 * pending)
+    };
+    for is_limited in [false, true] {
+        let limit = |pending| if is_limited { pending * 64 * KIB } else { usize::MAX };
+        let [few, many] = [512, 8192].map(|pending| asks_for_each(pending, limit(pending)));
+        assert!(many <= few * 3 / 2 + 1, "{few} and {many}");
+    }
+}
+
+#[test]
+fn the_one_completed_fence_among_thousands_is_found_before_a_refusal() {
+    let pool = Pool::builder(MockSource::device()).limit(3000 * 4096).build().unwrap();
+    let (never, done) = (Counter::default(), Counter::default());
+    for index in 0..3000 {
+        let fence = if index == 1700 { &done } else { &never }.reaches(1);
+        pool.alloc(4096).unwrap().retire(fence).unwrap();
+    }
+    done.advance();
+    pool.alloc(4096).unwrap();
+    never.advance();
+}

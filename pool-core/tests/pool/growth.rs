@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn a_large_block_pins_at_most_one_page_more_than_it_asks_for() {
     let rig = Rig::over(MockSource::device());
-    let pool = rig.pool();
+    let pool = rig.builder().huge_size(16 * MIB).build().unwrap();
     for size in (20..=30).map(|log| (1 << log) + 1).chain([129 * MIB + MIB / 2]) {
         let buffer = pool.alloc(size).unwrap();
         let stats = pool.stats();
@@ -162,7 +162,7 @@ fn a_cache_handle_also_reaches_what_its_thread_has_dropped() {
 #[test]
 fn a_huge_block_that_a_look_up_held_goes_with_a_later_free() {
     let rig = Rig::over(MockSource::device());
-    let pool = rig.pool();
+    let pool = rig.builder().huge_size(16 * MIB).build().unwrap();
     let (other, huge) = (pool.alloc(2 * MIB).unwrap(), pool.alloc(20 * MIB).unwrap());
     let held = pool.lookup(huge.as_ptr());
     drop(huge);

@@ -8,11 +8,16 @@ mod events;
 mod faults;
 mod fences;
 mod growth;
+mod large;
+mod neighbours;
+mod prefill;
 mod reentry;
 mod reserves;
+mod shortage;
 mod sub_allocators;
 mod threads;
 mod unwinding;
+mod waiting;
 
 use pinpool_core::testing::{MockKey, MockRegistrar, MockSource};
 use pinpool_core::{Error, ErrorKind, Host, Memory, Pool, PoolBuilder};

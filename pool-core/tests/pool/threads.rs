@@ -61,8 +61,7 @@ fn a_cache_holds_no_more_than_its_size() {
         cache.alloc_batch(size, &mut slots).unwrap();
         cache.free_batch(slots.into_iter().flatten());
     }
-    cache.pool().trim().unwrap();
-    assert!((1..=MIB).contains(&pool.stats().held_bytes), "{}", pool.stats());
+    assert!((1..=MIB).contains(&pool.stats().thread_cache_bytes), "{:?}", pool.stats());
     drop(cache);
     assert_eq!((pool.trim().is_ok(), pool.stats().held_bytes), (true, 0));
 }
@@ -190,7 +189,7 @@ fn a_thread_that_finds_the_fences_being_polled_waits_for_their_blocks_rather_tha
 fn a_registrar_bound_to_one_thread_leaves_its_work_for_that_thread() {
     let nic = MockRegistrar::new("ring").with_limits(|limits| limits.any_thread = false);
     let rig = Rig { source: MockSource::device(), nic };
-    let pool = rig.pool();
+    let pool = rig.builder().huge_size(16 * MIB).build().unwrap();
     let huge = pool.alloc(20 * MIB).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {

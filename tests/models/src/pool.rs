@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pinpool_core::testing::{MockKey, MockRegistrar, MockSource};
-use pinpool_core::{Buffer, Error, ErrorKind, Pool, Reserve, ThreadCache};
+use pinpool_core::{Buffer, Error, ErrorKind, Pool, Reserve, Source, ThreadCache};
 
 enum Held {
     Owned(Buffer<MockKey>),
@@ -172,6 +172,10 @@ impl Model {
         let stats = self.pool.stats();
         assert_eq!(stats.live_blocks, self.live.len());
         assert_eq!(stats.requested_bytes, self.live.values().map(|live| live.size).sum());
+        let free = stats.thread_cache_bytes + stats.slab_free_bytes + stats.heap_free_bytes;
+        let placed = stats.live_bytes + stats.fenced_bytes + free + stats.withheld_bytes;
+        assert!(placed == stats.held_bytes || !self.source.can_release(), "{stats:?}");
+        assert!(stats.live_bytes + stats.fenced_bytes >= stats.requested_bytes, "{stats:?}");
         assert_eq!(stats.registered_bytes, self.nic.live_bytes());
         assert!(stats.held_bytes <= self.limit.min(self.source.live_bytes()).min(stats.peak_bytes));
     }

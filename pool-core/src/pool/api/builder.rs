@@ -1,17 +1,20 @@
 //! A pool's settings.
 
 use core::fmt;
+use core::time::Duration;
 
 use super::Pool;
+use crate::heap::{GRANULE, MAX_LEN};
 use crate::pool::bucket::LocalBins;
 use crate::pool::config::Config;
 use crate::pool::shared::{Backend, Shared};
+use crate::registrar::Limits;
 use crate::tables::TableBox;
 use crate::{
     Access, Error, ErrorKind, Local, Lock, Mode, Registrar, SideTables, Source, SubAllocator,
 };
 
-const HUGE_SIZE: usize = 16 << 20;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const CACHE_SIZE: usize = 4 << 20;
 const BUILT_IN: [&str; 2] = ["bucket", "basic"];
 
@@ -47,7 +50,8 @@ struct Options {
     segment_size: Option<usize>,
     huge_size: Option<usize>,
     thread_cache_size: Option<usize>,
-    idle_limit: usize,
+    idle_limit: Option<usize>,
+    idle_timeout: Duration,
     tables: Option<SideTables>,
     chosen: Option<Name>,
     custom: Option<(&'static str, TableBox<dyn SubAllocator>)>,
@@ -79,7 +83,8 @@ impl<S: Source> PoolBuilder<S> {
             segment_size: None,
             huge_size: None,
             thread_cache_size: None,
-            idle_limit: usize::MAX,
+            idle_limit: None,
+            idle_timeout: IDLE_TIMEOUT,
             tables: None,
             chosen: None,
             custom: None,
@@ -102,21 +107,22 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
         self
     }
 
-    /// The most bytes that the pool may hold. By default there is no limit.
+    /// The most bytes that the pool may hold, rounded up to 16. By default there is no limit.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.options.limit = bytes;
         self
     }
 
-    /// How much to ask the source for at a time. By default it is 2 MiB at first, and then up to a
-    /// quarter of what the pool holds, 64 MiB at most. A pool that is refused asks for less.
+    /// How much to ask the source for at a time. By default it is 2 MiB at first, or a 32nd of what
+    /// the registrar can pin, and then grows with the pool. A pool that is refused asks for less.
     pub fn segment_size(mut self, bytes: usize) -> Self {
         self.options.segment_size = Some(bytes);
         self
     }
 
     /// From this size up, a block that fits in no free space gets a segment of its own, which is
-    /// released when the block is freed. The default is 16 MiB, or the segment size if that is more.
+    /// released when the block is freed. By default large blocks stay registered for reuse, except
+    /// those of 16 MiB or more in a shared region, which other processes could not take back.
     pub fn huge_size(mut self, bytes: usize) -> Self {
         self.options.huge_size = Some(bytes);
         self
@@ -130,9 +136,19 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
     }
 
     /// Trims idle segments down to `bytes` once they pass that by more than one segment. It happens
-    /// in [`Pool::poll`], and in allocations that miss the thread's cache. By default it never does.
+    /// in [`Pool::poll`], and in allocations that miss the thread's cache. By default only the
+    /// [`idle_timeout`](Self::idle_timeout) trims.
     pub fn idle_limit(mut self, bytes: usize) -> Self {
-        self.options.idle_limit = bytes;
+        self.options.idle_limit = Some(bytes);
+        self
+    }
+
+    /// Releases a segment that has been idle for this long, down to the idle limit, or else to 16 MiB
+    /// of idle ones. The default is ten seconds, and `Duration::MAX` keeps them all. It happens in
+    /// [`Pool::poll`], and in allocations that miss the thread's cache. Without `std`, each of those
+    /// allocations counts as a millisecond.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.options.idle_timeout = timeout;
         self
     }
 
@@ -187,7 +203,7 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
         let Self { source, registrar, mut options } = self;
         options.error.take().map_or(Ok(()), Err)?;
         let tables = SideTables::or_default(options.tables)?;
-        let config = options.config::<M>(registrar.limits().max_bytes)?;
+        let config = options.config::<M>(registrar.limits(), &source)?;
         let custom = options.custom.filter(|custom| custom.0 == config.sub_allocator);
         let (custom, backend) = (custom.map(|it| it.1), Backend::new(tables, source, registrar)?);
         let pool = Pool::new(Shared::create(config, tables, backend, custom, options.lock)?);
@@ -205,7 +221,7 @@ impl Options {
         boxed.map_err(|error| self.error.get_or_insert(error)).ok()
     }
 
-    fn config<M: Mode>(&self, registrar_limit: usize) -> Result<Config, Error> {
+    fn config<M: Mode>(&self, limits: Limits, source: &impl Source) -> Result<Config, Error> {
         if self.limit == 0 || self.segment_size == Some(0) || self.huge_size == Some(0) {
             return Err(Error::invalid(
                 "the limit, the segment size and the huge size must not be zero",
@@ -232,14 +248,27 @@ impl Options {
             }
         };
         let has_classes = sub_allocator == BUILT_IN[0];
-        let thread_cache_size =
-            self.thread_cache_size.unwrap_or(CACHE_SIZE.min(self.limit.min(registrar_limit) / 8));
+        let limit = self.limit.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
+        let allowance = limit.min(limits.max_bytes);
+        let thread_cache_size = self.thread_cache_size.unwrap_or(CACHE_SIZE.min(allowance / 8));
+        let may_strand = has_classes && !M::LOCAL && allowance < usize::MAX;
+        let is_rationed =
+            may_strand && self.thread_cache_size.is_none() && !crate::barrier::has_heavy();
+        let is_custom = !BUILT_IN.contains(&sub_allocator);
+        let is_free_to_choose = !is_custom && self.segment_size.is_none() && source.can_release();
         Ok(Config {
             access: self.access,
-            limit: self.limit,
+            limit,
             segment_size: self.segment_size,
-            huge_size: self.huge_size.unwrap_or(HUGE_SIZE.max(self.segment_size.unwrap_or(0))),
+            huge_size: self.huge_size,
             idle_limit: self.idle_limit,
+            idle_timeout: self.idle_timeout,
+            ceiling: allowance.min(source.most_bytes()),
+            fill_ceiling: (allowance < usize::MAX && is_free_to_choose).then_some(allowance),
+            largest_block: limits.max_len.min(MAX_LEN),
+            cache_ration: is_rationed.then_some(allowance / 8),
+            is_custom,
+            uses_global_tables: self.tables.is_none(),
             bin_budget: if has_classes { LocalBins::bin_budget(thread_cache_size) } else { 0 },
             has_classes,
             is_local: M::LOCAL,

@@ -70,8 +70,8 @@ impl<K, M: Mode> Pool<K, M> {
 
     /// A buffer of `size` bytes, aligned to 16, with none initialised.
     ///
-    /// Before it reports exhaustion, the pool takes back this thread's cached blocks and the
-    /// central ones, lifts completed fences, releases idle segments, and asks for smaller ones.
+    /// Before it reports exhaustion, the pool takes back what every thread has cached, lifts
+    /// completed fences, releases idle segments, has its neighbours release theirs, and asks for less.
     #[inline(always)]
     pub fn alloc(&self, size: usize) -> Result<Buffer<K, M>, Error> {
         self.alloc_aligned(size, DEFAULT_ALIGN)
@@ -91,15 +91,16 @@ impl<K, M: Mode> Pool<K, M> {
         self.shared.attach_fence(ptr.addr(), fence)
     }
 
-    /// Does the pool's upkeep: frees the blocks whose fences have completed, and trims if the
-    /// [idle limit](crate::PoolBuilder::idle_limit) is passed. Returns how many fences completed.
+    /// Does the pool's upkeep: frees the blocks whose fences have completed, releases what is over
+    /// the [idle limit](crate::PoolBuilder::idle_limit) or [timeout](crate::PoolBuilder::idle_timeout),
+    /// and wakes the requests that wait. Returns how many fences completed.
     pub fn poll(&self) -> usize {
         self.shared.poll()
     }
 
     /// Deregisters and releases every idle segment, and returns how many bytes went back.
     ///
-    /// It first takes back this thread's cached blocks and the central ones. A segment that cannot
+    /// It first takes back what every thread has cached. A segment that cannot
     /// be deregistered is withheld from use: this reports it, and the next call tries again.
     pub fn trim(&self) -> Result<usize, Error> {
         let released = self.shared.trim();

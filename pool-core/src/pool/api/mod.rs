@@ -6,11 +6,14 @@ mod builder;
 mod events;
 mod handle;
 mod lookup;
+#[cfg(all(feature = "std", not(loom)))]
+mod prefill;
 mod raw;
 mod realloc;
 mod reserve;
 mod send_sync;
 mod thread_cache;
+mod wait;
 
 pub use buffer::{Buffer, Registered, Slice};
 pub use builder::PoolBuilder;

@@ -45,7 +45,7 @@ pub(super) mod cached {
     use super::{NonNull, Pool};
     use crate::Memory;
     use crate::pool::bucket::{Hint, LocalBins};
-    use crate::pool::local::thread_local;
+    use crate::pool::local::{fast_path, thread_local};
     use crate::pool::records::{Block, Link, Rec, poison};
 
     /// Where a thread keeps its caches. A caller with a cheaper kind of thread-local storage than a
@@ -80,7 +80,7 @@ pub(super) mod cached {
             align: usize,
         ) -> Option<NonNull<u8>> {
             let cache = self.running_cache(thread)?;
-            let block = cache.pop(size, align)?;
+            let block = cache.pop(size, align, Some(self.shared.tag()))?;
             let ptr = block.ptr();
             poison::mark(M::HOST, ptr.as_ptr(), size, true);
             // SAFETY: a cache holds only blocks in slabs.
@@ -103,7 +103,7 @@ pub(super) mod cached {
             cache.hints.at(ptr).get()?.untrack_raw(ptr, |block| {
                 poison::mark(M::HOST, ptr.as_ptr(), block.size(), false);
                 let unmark = |block: Block| poison::mark(M::HOST, ptr.as_ptr(), block.size(), true);
-                cache.push(block).map_err(unmark).is_ok()
+                fast_path::push::<M>(cache, block).map_err(unmark).is_ok()
             })
         }
     }

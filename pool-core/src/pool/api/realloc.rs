@@ -2,7 +2,6 @@
 
 use super::{Buffer, Pool};
 use crate::pool::records::check_request;
-use crate::pool::shared::Resized;
 use crate::{Addressable, Error, ErrorKind};
 
 impl<K, M: Addressable> Pool<K, M> {
@@ -10,7 +9,7 @@ impl<K, M: Addressable> Pool<K, M> {
     /// failure the buffer is as it was.
     ///
     /// It takes the pool's lock. The block grows where it lies if it can; if not it moves, and its
-    /// keys are then those of its new segment. A block that shrinks to half, or to 16 KiB, moves
+    /// keys are then those of its new segment, where it has room to double. A block that shrinks to half, or to 16 KiB, moves
     /// too if there is room elsewhere, because that leaves a hole worth having.
     pub fn realloc(&self, buffer: &mut Buffer<K, M>, size: usize) -> Result<(), Error> {
         let align = buffer.block.raw_info().align();
@@ -18,10 +17,8 @@ impl<K, M: Addressable> Pool<K, M> {
             return Err(Error::new(ErrorKind::UnknownPointer, "the buffer is from another pool"));
         }
         check_request(size, align)?;
-        match self.shared.resize(&mut buffer.block, size)? {
-            Resized::InPlace => {}
-            Resized::Elsewhere(Some(block)) => buffer.move_to(Buffer::new(block)),
-            Resized::Elsewhere(None) => buffer.move_to(self.alloc_aligned(size, align)?),
+        if let Some(block) = self.shared.resize(&mut buffer.block, size)? {
+            buffer.move_to(Buffer::new(block));
         }
         Ok(())
     }

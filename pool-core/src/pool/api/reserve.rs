@@ -9,6 +9,7 @@ use crate::{Error, ErrorKind, Host, Mode};
 
 /// Offsets in a slab are 32 bits wide.
 const MAX_STRIDE: usize = 1 << 31;
+const STEP_BYTES: usize = 2 << 20;
 
 /// Builds a [`Reserve`]. Start with [`Pool::reserve`].
 #[derive(Debug)]
@@ -25,7 +26,8 @@ pub struct ReserveBuilder<'a, K = (), M: Mode = Host> {
 impl<K, M: Mode> Pool<K, M> {
     /// Starts building a reserve of blocks of exactly `size` bytes, 2 GiB at most.
     pub fn reserve(&self, size: usize) -> ReserveBuilder<'_, K, M> {
-        ReserveBuilder { pool: self, size, align: 1, initial: 0, step: 16, max: usize::MAX }
+        let step = (STEP_BYTES / size.max(1)).clamp(1, 16);
+        ReserveBuilder { pool: self, size, align: 1, initial: 0, step, max: usize::MAX }
     }
 }
 
@@ -40,7 +42,8 @@ impl<K, M: Mode> ReserveBuilder<'_, K, M> {
         Self { initial, ..self }
     }
 
-    /// How many blocks to add when it runs out. The default is 16, and with 0 it never grows.
+    /// How many blocks to add when it runs out; with 0 it never grows. The default is 16, or as few
+    /// as one to stay within 2 MiB.
     pub fn step(self, step: usize) -> Self {
         Self { step, ..self }
     }
@@ -50,7 +53,8 @@ impl<K, M: Mode> ReserveBuilder<'_, K, M> {
         Self { max, ..self }
     }
 
-    /// Maps and registers the initial blocks, all or none.
+    /// Maps and registers the initial blocks, all or none. A count that the pool's limit, the
+    /// source or the registrar can never hold fails before anything is mapped.
     pub fn build(self) -> Result<Reserve<K, M>, Error> {
         let Self { pool, size, align, initial, step, max } = self;
         check_request(size, align)?;
@@ -75,7 +79,7 @@ impl<K, M: Mode> ReserveBuilder<'_, K, M> {
         let shape =
             ReserveShape { index: pool.shared.open_reserve()?, size, stride, align, step, max };
         let reserve = Reserve { pool: pool.clone(), shape };
-        pool.shared.grow_reserve(&shape, initial, initial)?;
+        pool.shared.fill_new_reserve(&shape, initial)?;
         Ok(reserve)
     }
 }
@@ -97,8 +101,8 @@ impl<K, M: Mode> ReserveBuilder<'_, K, M> {
 /// # Ok::<(), pinpool_core::Error>(())
 /// ```
 pub struct Reserve<K = (), M: Mode = Host> {
-    pool: Pool<K, M>,
-    shape: ReserveShape,
+    pub(super) pool: Pool<K, M>,
+    pub(super) shape: ReserveShape,
 }
 
 impl<K, M: Mode> Reserve<K, M> {

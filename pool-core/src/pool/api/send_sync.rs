@@ -2,6 +2,7 @@
 //! not a [`Memory`].
 #![allow(unsafe_code)]
 
+use super::wait::Request;
 use super::{Buffer, Pool, Reserve, SegmentRef, ThreadCache};
 use crate::Memory;
 
@@ -16,3 +17,4 @@ macro_rules! shareable {
 }
 
 shareable!(Pool<K, M>, Buffer<K, M>, Reserve<K, M>, SegmentRef<'_, K, M>, ThreadCache<K, M>);
+shareable!(Request<'_, K, M>);

@@ -6,7 +6,7 @@ use super::{Buffer, Pool};
 use crate::pool::bucket::Owner;
 use crate::pool::local::fast_path;
 use crate::pool::records::DEFAULT_ALIGN;
-use crate::pool::shared::OwnedCache;
+use crate::pool::shared::{OwnedCache, Shared};
 use crate::{Error, Host, Mode};
 
 /// A cache of free blocks that one thread owns, from [`Pool::thread_cache`].
@@ -46,7 +46,7 @@ impl<K, M: Mode> ThreadCache<K, M> {
     /// As [`Pool::alloc_aligned`].
     #[inline(always)]
     pub fn alloc_aligned(&mut self, size: usize, align: usize) -> Result<Buffer<K, M>, Error> {
-        Ok(Buffer::new(fast_path::alloc_through(
+        Ok(Buffer::new(fast_path::alloc_through::<M>(
             &self.pool.shared,
             Some(*self.cache),
             size,
@@ -57,12 +57,13 @@ impl<K, M: Mode> ThreadCache<K, M> {
     /// Frees `buffer` into this cache. One from another pool goes back to its own.
     #[inline(always)]
     pub fn free(&mut self, buffer: Buffer<K, M>) {
-        fast_path::free_through(*self.cache, buffer.into_freed());
+        fast_path::free_through::<M>(*self.cache, buffer.into_freed());
     }
 
-    /// Gives its blocks back to the pool, so that other threads and [`Pool::trim`] can reach them.
+    /// Gives its blocks back to the pool. Where the platform has no asymmetric barrier, other threads
+    /// and [`Pool::trim`] cannot reach them before.
     pub fn flush(&mut self) {
-        self.pool.shared.flush(&self.cache);
+        Shared::flush(*self.cache);
     }
 
     /// Its pool.

@@ -21,6 +21,14 @@ pub(in crate::pool) enum Closed {
     Paused = 1,
     /// The pool's last handle is gone.
     Orphaned = 2,
+    /// A thread is short of memory, or has been since the owner last came to the lock.
+    Wanted = 3,
+}
+
+impl Closed {
+    pub(super) fn is(tag: usize) -> bool {
+        tag <= Self::Wanted as usize
+    }
 }
 
 /// Who uses a cache, which tells whose a thread may empty.
@@ -39,13 +47,13 @@ type Slot = Option<Entry>;
 const _: () = assert!(size_of::<Slot>() == size_of::<Entry>());
 
 /// The free blocks of one class. Only the cache's thread writes here, with plain stores; the
-/// top is atomic so that others can count the blocks.
+/// top is atomic so that others can count the blocks, and take them.
 #[repr(C, align(16))]
 struct Bin {
     /// Past the last block.
     top: AtomicPtr<Slot>,
     /// Past the last slot.
-    end: *mut Slot,
+    end: Cell<*mut Slot>,
 }
 
 /// Written as a bin is, and wrapping. With one counter for the bytes, each free would wait for the
@@ -66,15 +74,28 @@ fn bump(counter: &AtomicUsize, by: usize) {
 #[derive(Clone, Copy, Default)]
 pub(in crate::pool) struct Tally {
     pub(in crate::pool) blocks: usize,
+    pub(in crate::pool) block_bytes: usize,
     pub(in crate::pool) allocations: u64,
     pub(in crate::pool) requested: usize,
 }
 
+impl Tally {
+    pub(super) fn and(self, other: Self) -> Self {
+        Self {
+            blocks: self.blocks + other.blocks,
+            block_bytes: self.block_bytes + other.block_bytes,
+            allocations: self.allocations + other.allocations,
+            requested: self.requested.wrapping_add(other.requested),
+        }
+    }
+}
+
+/// Invariant: `stolen` is all zero while the cache is open.
 #[repr(C, align(64))]
 pub(in crate::pool) struct LocalBins {
     /// Classes with no blocks to cache have no capacity, which sends them to the slow path.
     bins: [Bin; HEAP + 1],
-    capacities: [u16; HEAP + 1],
+    capacities: [Cell<u16>; HEAP + 1],
     /// The pool's tag, or a [`Closed`].
     tag: AtomicUsize,
     counts: Counts,
@@ -87,6 +108,13 @@ pub(in crate::pool) struct LocalBins {
     #[cfg_attr(loom, allow(dead_code))]
     pub(in crate::pool) hints: super::hints::Hints,
     links: Links<LocalBins>,
+    /// How many blocks at the bottom of each bin another thread has taken.
+    stolen: [Cell<u16>; CLASSES],
+    /// It has been empty ever since it was closed.
+    is_empty: Cell<bool>,
+    /// How many classes have slots.
+    classes: usize,
+    budget: usize,
     slots: TableVec<MaybeUninit<Slot>>,
 }
 
@@ -119,7 +147,8 @@ impl LocalBins {
         tables: SideTables,
         budget: usize,
     ) -> Result<Rec<Self>, Error> {
-        let capacities = core::array::from_fn(|class| Self::bin_capacity(class, budget) as u16);
+        let capacities: [u16; HEAP + 1] =
+            core::array::from_fn(|class| Self::bin_capacity(class, budget) as u16);
         let mut slots = TableVec::new(tables);
         slots.reserve_exact(capacities.iter().map(|&capacity| usize::from(capacity) + 1).sum())?;
         let mut end = slots.storage().cast::<Slot>().as_ptr();
@@ -130,11 +159,14 @@ impl LocalBins {
                 end.add(1)
             };
             end = top.wrapping_add(capacity.into());
-            Bin { top: AtomicPtr::new(top), end }
+            Bin { top: AtomicPtr::new(top), end: Cell::new(end) }
         });
         Rec::new(tables, |_| Self {
             bins,
-            capacities,
+            capacities: capacities.map(Cell::new),
+            stolen: [const { Cell::new(0) }; _],
+            is_empty: Cell::new(true),
+            classes: capacities.iter().take_while(|&&capacity| capacity > 0).count(),
             tag: AtomicUsize::new(Closed::Paused as usize),
             counts: Counts::default(),
             pool,
@@ -143,29 +175,41 @@ impl LocalBins {
             #[cfg(all(feature = "std", any(test, not(loom))))]
             hints: super::hints::Hints::new(),
             links: Links::default(),
+            budget,
             slots,
         })
     }
 
+    /// With `tag`, which is the pool's, it gives nothing if another thread may be taking the block.
     #[inline(always)]
-    pub(in crate::pool) fn pop(&self, size: usize, align: usize) -> Option<Block> {
+    pub(in crate::pool) fn pop(
+        &self,
+        size: usize,
+        align: usize,
+        tag: Option<usize>,
+    ) -> Option<Block> {
         let class = class_of(size, align);
         let bin = &self.bins[class];
         let slot = bin.top.load(Relaxed).wrapping_sub(1);
         // SAFETY: below the top lies a block, or the guard.
         let entry = unsafe { slot.read() }?;
         bin.top.store(slot, Relaxed);
+        if tag.is_some_and(|tag| self.has_closed_since(tag)) {
+            bin.top.store(slot.wrapping_add(1), Release);
+            return None;
+        }
         bump(&self.counts.allocations, 1);
         bump(&self.counts.allocated_bytes, size);
         Some(Block::in_slab(entry, class, size, align))
     }
 
-    /// Takes `block` if it is this pool's, has no fence, and has room. If not, it hands it back.
+    /// Takes `block` if it is this pool's, has no fence, and has room, and returns the tag that it
+    /// had then. If not, it hands the block back.
     #[inline(always)]
-    pub(in crate::pool) fn push(&self, block: Block) -> Result<(), Block> {
+    pub(in crate::pool) fn push(&self, block: Block) -> Result<usize, Block> {
         let bin = &self.bins[block.class()];
-        let top = bin.top.load(Relaxed);
-        if top == bin.end || block.header().cache_tag() != self.tag() {
+        let (top, tag) = (bin.top.load(Relaxed), block.header().cache_tag());
+        if top == bin.end.get() || tag != self.tag() {
             return Err(block);
         }
         // SAFETY: the slot is the bin's, and the bin of `HEAP` has none.
@@ -173,7 +217,18 @@ impl LocalBins {
         bump(&self.counts.freed_bytes, block.size());
         // Release, and last: once another thread counts this block as free, it may end the pool.
         bin.top.store(top.wrapping_add(1), Release);
-        Ok(())
+        Ok(tag)
+    }
+
+    /// Called after a top has moved. If it is `false`, whoever closes the cache will see that top.
+    #[inline(always)]
+    pub(in crate::pool) fn has_closed_since(&self, tag: usize) -> bool {
+        crate::barrier::light();
+        let has_closed = self.tag() != tag;
+        if has_closed {
+            core::hint::cold_path();
+        }
+        has_closed
     }
 
     #[inline(always)]
@@ -181,29 +236,56 @@ impl LocalBins {
         self.tag.load(Relaxed)
     }
 
-    pub(super) fn set_tag(&self, tag: usize) {
+    pub(super) fn close(&self, tag: usize) {
         self.tag.store(tag, Relaxed);
     }
 
-    #[inline]
-    pub(super) fn is_open(&self) -> bool {
-        self.tag() == self.pool.tag()
+    /// Its owner has emptied it, so it may open.
+    pub(super) fn set_emptied(&self, tag: usize) {
+        self.is_empty.set(Closed::is(tag));
+        self.tag.store(tag, Relaxed);
     }
 
-    /// The classes that it has room for.
-    pub(super) fn classes(&self) -> impl Iterator<Item = usize> {
-        (0..CLASSES).take_while(|&class| self.capacity(class) > 0)
+    pub(in crate::pool) fn may_have_blocks(&self) -> bool {
+        !self.is_empty.get()
+    }
+
+    #[inline]
+    pub(in crate::pool) fn is_open(&self) -> bool {
+        !Closed::is(self.tag())
+    }
+
+    pub(in crate::pool) fn owner(&self) -> Owner {
+        self.owner.get()
+    }
+
+    /// The classes that it has slots for.
+    pub(super) fn classes(&self) -> core::ops::Range<usize> {
+        0..self.classes
     }
 
     #[inline]
     pub(super) fn capacity(&self, class: usize) -> usize {
-        self.capacities[class & HEAP].into()
+        self.capacities[class & HEAP].get().into()
+    }
+
+    /// Lets an empty bin use `capacity` of its slots, and returns how many it could use before.
+    pub(super) fn set_capacity(&self, class: usize, capacity: usize) -> usize {
+        assert!(self.len(class) == 0 && capacity <= Self::bin_capacity(class, self.budget));
+        self.bins[class].end.set(self.bottom(class).wrapping_add(capacity));
+        self.capacities[class].replace(capacity as u16).into()
     }
 
     #[inline]
+    fn bottom(&self, class: usize) -> *mut Slot {
+        self.bins[class & HEAP].end.get().wrapping_sub(self.capacity(class))
+    }
+
+    /// The slots in use, stolen ones included.
+    #[inline]
     pub(super) fn len(&self, class: usize) -> usize {
-        let bin = &self.bins[class & HEAP];
-        self.capacity(class) - (bin.end.addr() - bin.top.load(Acquire).addr()) / size_of::<Slot>()
+        let top = self.bins[class & HEAP].top.load(Acquire);
+        (top.addr() - self.bottom(class).addr()) / size_of::<Slot>()
     }
 
     /// Moves up to `most` blocks from the stack of `class`, and returns how many. Under the lock.
@@ -222,27 +304,54 @@ impl LocalBins {
     pub(super) fn add(&self, class: usize, entry: Entry) {
         let bin = &self.bins[class & HEAP];
         let top = bin.top.load(Relaxed);
-        assert!(top != bin.end);
+        assert!(top != bin.end.get());
         // SAFETY: the slot is the bin's.
         unsafe { top.write(Some(entry)) };
         bin.top.store(top.wrapping_add(1), Relaxed);
     }
 
-    /// Hands `sink` all of a bin's entries but the first `keep`. Under the pool's lock.
-    pub(super) fn drain(&self, class: usize, keep: usize, sink: impl FnOnce(&[Entry])) {
-        let count = self.len(class).saturating_sub(keep);
-        let first = self.bins[class].top.load(Relaxed).wrapping_sub(count);
-        self.bins[class].top.store(first, Relaxed);
-        // SAFETY: these slots hold blocks, and nothing writes them during the call.
-        sink(unsafe { core::slice::from_raw_parts(first.cast(), count) });
+    /// Hands `sink` all of a bin's entries but the first `keep`, and those that were stolen. For its
+    /// owner, under the pool's lock.
+    pub(super) fn drain<T>(
+        &self,
+        class: usize,
+        keep: usize,
+        sink: impl FnOnce(&[Entry]) -> T,
+    ) -> T {
+        let (len, stolen) = (self.len(class), usize::from(self.stolen[class].take()));
+        let keep = if stolen > 0 { 0 } else { keep.min(len) };
+        self.bins[class].top.store(self.bottom(class).wrapping_add(keep), Relaxed);
+        sink(self.entries(class, keep + stolen, len))
     }
 
-    pub(in crate::pool) fn add_to(&self, tally: &mut Tally) {
-        tally.blocks += self.classes().map(|class| self.len(class)).sum::<usize>();
+    /// Hands `sink` the entries of a bin that are not stolen yet. For any thread, under the pool's
+    /// lock, once the cache has been closed and a heavy barrier made.
+    pub(super) fn steal<T>(&self, class: usize, sink: impl FnOnce(&[Entry]) -> T) -> T {
+        let stolen = usize::from(self.stolen[class].get());
+        // The owner may be in the middle of a pop, which it will undo.
+        let len = self.len(class).max(stolen);
+        self.stolen[class].set(len as u16);
+        sink(self.entries(class, stolen, len))
+    }
+
+    fn entries(&self, class: usize, from: usize, to: usize) -> &[Entry] {
+        // SAFETY: the slots below a top hold blocks. Only a push writes there outside the lock, above
+        // any top that a taker has seen, and `Some(entry)` is laid out as the entry is.
+        unsafe { core::slice::from_raw_parts(self.bottom(class).add(from).cast(), to - from) }
+    }
+
+    pub(in crate::pool) fn counts(&self) -> Tally {
         let Counts { allocations, allocated_bytes, freed_bytes } = &self.counts;
-        tally.allocations += allocations.load(Relaxed) as u64;
-        let bytes = allocated_bytes.load(Relaxed).wrapping_sub(freed_bytes.load(Relaxed));
-        tally.requested = tally.requested.wrapping_add(bytes);
+        let requested = allocated_bytes.load(Relaxed).wrapping_sub(freed_bytes.load(Relaxed));
+        Tally { allocations: allocations.load(Relaxed) as u64, requested, ..Tally::default() }
+    }
+
+    pub(super) fn contents(&self) -> Tally {
+        let of = |class: usize| {
+            let blocks = self.len(class).saturating_sub(self.stolen[class].get().into());
+            Tally { blocks, block_bytes: blocks * size_of_class(class), ..Tally::default() }
+        };
+        self.classes().filter(|_| self.may_have_blocks()).map(of).fold(Tally::default(), Tally::and)
     }
 
     /// The bytes that it takes from the side tables.

@@ -1,27 +1,40 @@
-//! The list of a pool's thread caches.
+//! The list of a pool's thread caches, and whether they are open.
 
-use super::bins::{LocalBins, Owner, Tally};
+use super::bins::{Closed, LocalBins, Owner, Tally};
+use super::classes::geometry_of;
 use crate::pool::records::{List, Rec};
-use crate::pool::stats::PoolStats;
 
-/// Invariants: every listed cache has the tag `tag`, and the spare is listed.
+/// Invariants: a cache has the pool's tag only while `closers` is zero and that is `tag`. The spare
+/// is listed. A ration is what the caches have not been granted of it.
 pub(in crate::pool) struct Caches {
     list: List<LocalBins>,
+    /// What the pool's phase and life make the tag.
     tag: usize,
+    /// Threads that are short of memory, and so want every free to reach the shared levels.
+    closers: usize,
+    /// Where caches cannot be taken back: the bytes of slabs that they may yet keep between them.
+    ration: Option<usize>,
     /// A cache for a thread that only frees, and so may not allocate one itself.
     spare: Option<Rec<LocalBins>>,
     wants_spare: bool,
 }
 
 impl Caches {
-    pub(in crate::pool) fn new(tag: usize) -> Self {
-        Self { list: List::default(), tag, spare: None, wants_spare: false }
+    pub(in crate::pool) fn new(tag: usize, ration: Option<usize>) -> Self {
+        Self { list: List::default(), tag, closers: 0, ration, spare: None, wants_spare: false }
+    }
+
+    fn current_tag(&self) -> usize {
+        if self.closers > 0 && !Closed::is(self.tag) { Closed::Wanted as usize } else { self.tag }
     }
 
     pub(in crate::pool) fn add(&mut self, cache: Rec<LocalBins>, owner: Owner) {
-        cache.set_tag(self.tag);
         cache.owner.set(owner);
         self.list.push(cache);
+        if self.are_rationed() {
+            cache.classes().for_each(|class| _ = cache.set_capacity(class, 0));
+        }
+        self.reopen(&cache);
     }
 
     pub(in crate::pool) fn remove(&mut self, cache: Rec<LocalBins>) {
@@ -32,25 +45,61 @@ impl Caches {
         self.list.iter()
     }
 
-    pub(in crate::pool) fn of(&self, owner: Owner) -> impl Iterator<Item = Rec<LocalBins>> + use<> {
-        self.iter().filter(move |cache| cache.owner.get() == owner)
+    /// For an event or the end of the pool. A cache opens only when it has been emptied.
+    pub(in crate::pool) fn set_tag(&mut self, tag: usize) {
+        self.tag = tag;
+        if Closed::is(tag) {
+            self.iter().for_each(|cache| cache.close(tag));
+        }
     }
 
-    /// Opens or closes every cache.
-    pub(in crate::pool) fn set_tags(&mut self, tag: usize) {
-        self.tag = tag;
-        self.iter().for_each(|cache| cache.set_tag(tag));
+    /// Closes every cache until [`stop_closing`](Self::stop_closing), and then until its owner
+    /// notices. An operation that began before may still finish.
+    pub(in crate::pool) fn close(&mut self) {
+        self.closers += 1;
+        if self.closers == 1 {
+            self.iter().for_each(|cache| cache.close(self.current_tag()));
+        }
+    }
+
+    pub(in crate::pool) fn stop_closing(&mut self) {
+        self.closers -= 1;
+    }
+
+    pub(in crate::pool) fn are_wanted(&self) -> bool {
+        self.closers > 0
+    }
+
+    /// Opens a cache that its owner has just emptied, if nothing keeps it closed.
+    pub(in crate::pool) fn reopen(&mut self, cache: &LocalBins) {
+        if let Some(ration) = &mut self.ration {
+            for class in cache.classes() {
+                *ration += cache.set_capacity(class, 0) * geometry_of(class).len();
+            }
+        }
+        cache.set_emptied(self.current_tag());
+    }
+
+    pub(in crate::pool) fn are_rationed(&self) -> bool {
+        self.ration.is_some()
+    }
+
+    /// Gives a bin with no room a quarter of what is left of the ration. Each block is charged for
+    /// the whole slab that it could keep.
+    pub(in crate::pool) fn grant(&mut self, cache: &LocalBins, class: usize, most: usize) {
+        if let Some(ration) =
+            self.ration.as_mut().filter(|_| most > 0 && cache.capacity(class) == 0)
+        {
+            let blocks = most.min(*ration / 4 / geometry_of(class).len());
+            cache.set_capacity(class, blocks);
+            *ration -= blocks * geometry_of(class).len();
+        }
     }
 
     /// Gives the spare to `owner`. If there is none, the next allocation is asked to make one.
     pub(in crate::pool) fn take_spare(&mut self, owner: Owner) -> Option<Rec<LocalBins>> {
         self.wants_spare = self.spare.is_none();
         self.spare.take().inspect(|cache| cache.owner.set(owner))
-    }
-
-    #[inline]
-    pub(in crate::pool) fn wants_spare(&self) -> bool {
-        self.wants_spare
     }
 
     /// Says whether the caller should make a spare.
@@ -63,18 +112,23 @@ impl Caches {
         self.spare.replace(cache)
     }
 
-    pub(in crate::pool) fn tally(&self) -> Tally {
-        let mut tally = Tally::default();
-        self.iter().for_each(|cache| cache.add_to(&mut tally));
-        tally
+    /// Their counts alone, which takes a few loads for each.
+    pub(in crate::pool) fn counts(&self) -> Tally {
+        self.iter().map(|cache| cache.counts()).fold(Tally::default(), Tally::and)
     }
 
-    pub(in crate::pool) fn report(&self, stats: &mut PoolStats) {
-        stats.side_table_bytes += self.iter().map(|cache| cache.bytes()).sum::<usize>();
+    /// Their counts and their contents.
+    pub(in crate::pool) fn tally(&self) -> Tally {
+        self.iter().map(|cache| cache.contents()).fold(self.counts(), Tally::and)
+    }
+
+    /// The bytes that they take from the side tables.
+    pub(in crate::pool) fn bytes(&self) -> usize {
+        self.iter().map(|cache| cache.bytes()).sum()
     }
 
     pub(in crate::pool) fn check(&self) {
-        assert!(self.iter().all(|cache| cache.tag() == self.tag));
+        assert!(self.iter().all(|it| Closed::is(it.tag()) || it.tag() == self.current_tag()));
         assert!(self.spare.is_none_or(|spare| self.iter().any(|cache| cache == spare)));
     }
 }

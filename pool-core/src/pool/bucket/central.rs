@@ -19,6 +19,15 @@ pub(in crate::pool) struct Class {
     stack: Stack,
     /// Slabs with a free block.
     open: List<Slab>,
+    /// How many blocks are free in them.
+    free: usize,
+}
+
+impl Class {
+    #[inline]
+    fn take_from_slab(&mut self) -> Option<Entry> {
+        take_from(&self.open).inspect(|_| self.free -= 1)
+    }
 }
 
 /// Invariants: a class's list has exactly its slabs with a free block, and none of them is spare.
@@ -39,6 +48,7 @@ impl Buckets {
         TableVec::from_fn(tables, if config.has_classes { CLASSES } else { 0 }, |class| Class {
             stack: Stack::new(tables, size_of_class(class)),
             open: List::default(),
+            free: 0,
         })
     }
 
@@ -75,16 +85,19 @@ impl Buckets {
         if let Some(taken) = self.take_stacked(class, cache) {
             return Ok(Some(taken));
         }
-        let Class { stack, open } = &mut self.classes[class];
-        if open.first().is_none() {
-            stack.reserve((8 * LocalBins::bin_capacity(class, self.bin_budget)).max(64))?;
-            let slab = self.slabs.carve(class, geometry_of(class), segments)?;
-            slab.into_iter().for_each(|slab| open.push(slab));
+        let depth = (8 * self.bin_capacity(class)).max(64);
+        let own = &mut self.classes[class];
+        if own.free == 0 {
+            own.stack.reserve(depth)?;
+            if let Some(slab) = self.slabs.carve(class, geometry_of(class), segments)? {
+                own.open.push(slab);
+                own.free += slab.blocks();
+            }
         }
-        let Some(entry) = take_from(open) else { return Ok(None) };
+        let Some(entry) = own.take_from_slab() else { return Ok(None) };
         let Some(cache) = cache else { return Ok(Some((entry, 0))) };
         let room = (cache.capacity(class) / 2).saturating_sub(cache.len(class) + 1);
-        let more = core::iter::from_fn(|| take_from(open)).take(room);
+        let more = core::iter::from_fn(|| own.take_from_slab()).take(room);
         Ok(Some((entry, more.map(|entry| cache.add(class, entry)).count())))
     }
 
@@ -101,7 +114,7 @@ impl Buckets {
         if class == RESERVED {
             self.reserves.put(entry);
             self.release_if_spare(entry.slab, segments);
-        } else if let Some(cache) = cache.filter(|it| it.capacity(class) > 1 && it.is_open()) {
+        } else if let Some(cache) = cache.filter(|cache| cache.capacity(class) > 1) {
             let spilled = self.spill(cache, class, cache.capacity(class).div_ceil(2), segments);
             cache.add(class, entry);
             return 1 - spilled as isize;
@@ -114,13 +127,42 @@ impl Buckets {
     /// Moves all but the first `keep` blocks of a bin to the shared levels.
     #[inline(never)]
     fn spill(&mut self, cache: &LocalBins, class: usize, keep: usize, to: &mut Segments) -> usize {
-        let count = cache.len(class).saturating_sub(keep);
         cache.drain(class, keep, |entries| {
             let stacked =
                 if to.is_ending() { 0 } else { self.classes[class].stack.extend(entries) };
-            entries[stacked..].iter().for_each(|&entry| self.put_in_slab(class, entry, to));
-        });
-        count
+            self.put_in_slabs(class, &entries[stacked..], to);
+            entries.len()
+        })
+    }
+
+    /// Takes the blocks of another thread's cache, which was closed before a heavy barrier.
+    pub(in crate::pool) fn steal(&mut self, cache: &LocalBins, to: &mut Segments) -> usize {
+        let steal = |class| cache.steal(class, |entries| self.put_in_slabs(class, entries, to));
+        cache.classes().filter(|_| cache.may_have_blocks()).map(steal).sum()
+    }
+
+    fn put_in_slabs(&mut self, class: usize, entries: &[Entry], to: &mut Segments) -> usize {
+        entries.iter().for_each(|&entry| self.put_in_slab(class, entry, to));
+        entries.len()
+    }
+
+    /// A free block of any class above `class` that is aligned to `align`, and that class.
+    pub(in crate::pool) fn take_larger(
+        &mut self,
+        class: usize,
+        align: usize,
+    ) -> Option<(Entry, usize)> {
+        let mut larger =
+            (class + 1..self.classes.len()).filter(|&it| geometry_of(it).align >= align);
+        larger.find_map(|class| Some((self.classes[class].take_from_slab()?, class)))
+    }
+
+    pub(in crate::pool) fn bin_capacity(&self, class: usize) -> usize {
+        LocalBins::bin_capacity(class, self.bin_budget)
+    }
+
+    pub(in crate::pool) fn reserved_free_bytes(&self) -> usize {
+        self.reserves.free_bytes()
     }
 
     /// Empties a cache that no other thread is using.
@@ -143,6 +185,7 @@ impl Buckets {
 
     fn put_in_slab(&mut self, class: usize, entry: Entry, segments: &mut Segments) {
         put_in(&self.classes[class].open, entry);
+        self.classes[class].free += 1;
         self.release_if_spare(entry.slab, segments);
     }
 
@@ -154,6 +197,7 @@ impl Buckets {
             RESERVED => self.reserves.offer(slab, (&mut self.slabs, segments)),
             class => {
                 self.classes[class].open.remove(slab);
+                self.classes[class].free -= slab.blocks();
                 self.slabs.give_back(slab, segments);
             }
         }
@@ -194,13 +238,16 @@ impl Buckets {
 
     pub(in crate::pool) fn report(&self, stats: &mut PoolStats) {
         let stacks: usize = self.classes.iter().map(|class| class.stack.table_bytes()).sum();
+        let free = |(class, it): (usize, &Class)| it.free * size_of_class(class);
+        let in_slabs: usize = self.classes.iter().enumerate().map(free).sum();
+        stats.slab_free_bytes = in_slabs + self.stacked_bytes() + self.reserves.free_bytes();
         stats.side_table_bytes +=
             self.classes.bytes() + stacks + self.slabs.bytes() + self.reserves.bytes();
     }
 
     pub(in crate::pool) fn check(&self) {
-        for (class, Class { open, .. }) in self.classes.iter().enumerate() {
-            self.slabs.check(open, class);
+        for (class, Class { open, free, .. }) in self.classes.iter().enumerate() {
+            assert_eq!(self.slabs.check(open, class), *free);
             assert!(!open.iter().any(|slab| is_spare(&slab)));
         }
         self.reserves.check(&self.slabs);

@@ -3,7 +3,7 @@
 use crate::pool::records::{Geometry, HEAP, is_power_of_two};
 
 pub(in crate::pool) const CLASSES: usize = 112;
-const MAX_SIZE: usize = size_of_class(CLASSES - 1);
+pub(in crate::pool) const MAX_CLASS_SIZE: usize = size_of_class(CLASSES - 1);
 /// Slabs are aligned as their blocks' size allows, up to this.
 const MAX_ALIGN: usize = 4096;
 
@@ -12,7 +12,7 @@ const SMALL_MAX: usize = 4096;
 /// Classes by the offset of a block's last byte, in steps as fine as the classes in their range.
 /// They are not statics, so that another crate's constant size folds to its class.
 const SMALL: &[u8; SMALL_MAX / 16] = &table(16);
-const LARGE: &[u8; MAX_SIZE / 512] = &table(512);
+const LARGE: &[u8; MAX_CLASS_SIZE / 512] = &table(512);
 
 const fn table<const LEN: usize>(step: usize) -> [u8; LEN] {
     let (mut table, mut index) = ([0; _], 0);
@@ -50,7 +50,7 @@ pub(in crate::pool) fn class_of(size: usize, align: usize) -> usize {
     let last = size.wrapping_sub(1) | (align - 1);
     if last < SMALL_MAX {
         usize::from(SMALL[last / 16]) & HEAP
-    } else if last < MAX_SIZE {
+    } else if last < MAX_CLASS_SIZE {
         usize::from(LARGE[last / 512]) & HEAP
     } else {
         HEAP
@@ -60,8 +60,11 @@ pub(in crate::pool) fn class_of(size: usize, align: usize) -> usize {
 #[cfg(all(test, not(loom)))]
 #[test]
 fn every_size_gets_the_smallest_aligned_class_and_wastes_an_eighth_at_most() {
-    assert_eq!((MAX_SIZE, class_of(0, 1), class_of(MAX_SIZE + 1, 1)), (1 << 20, HEAP, HEAP));
-    for size in 1..=MAX_SIZE {
+    assert_eq!(
+        (MAX_CLASS_SIZE, class_of(0, 1), class_of(MAX_CLASS_SIZE + 1, 1)),
+        (1 << 20, HEAP, HEAP)
+    );
+    for size in 1..=MAX_CLASS_SIZE {
         let class = class_of(size, 1);
         let block = size_of_class(class);
         assert!(block >= size && (class == 0 || size_of_class(class - 1) < size));

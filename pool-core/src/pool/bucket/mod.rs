@@ -16,7 +16,7 @@ mod stack;
 pub(super) use bins::{Closed, LocalBins, Owner, Tally};
 pub(super) use caches::Caches;
 pub(super) use central::Buckets;
-pub(super) use classes::{CLASSES, class_of, geometry_of};
+pub(super) use classes::{CLASSES, MAX_CLASS_SIZE, class_of, geometry_of};
 #[cfg(all(feature = "std", any(test, not(loom))))]
 pub(super) use hints::Hint;
 pub(super) use slabs::{SlabIndex, Slabs};

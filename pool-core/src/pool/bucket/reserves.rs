@@ -13,6 +13,7 @@ struct ReserveState {
     open: List<Slab>,
     total: usize,
     free: usize,
+    stride: usize,
     has_handle: bool,
 }
 
@@ -45,6 +46,10 @@ impl Reserves {
         self.unused.len() < self.states.len()
     }
 
+    pub(super) fn free_bytes(&self) -> usize {
+        self.states.iter().map(|state| state.free * state.stride).sum()
+    }
+
     /// How many blocks a reserve has, and how many of them are free.
     #[inline]
     pub(in crate::pool) fn counts(&self, index: usize) -> (usize, usize) {
@@ -74,6 +79,7 @@ impl Reserves {
         let Some(slab) = slabs.carve(RESERVED, geometry, segments)? else { return Ok(false) };
         let state = &mut self.states[index];
         slab.reserve.set(index);
+        state.stride = geometry.stride;
         state.open.push(slab);
         state.total += geometry.blocks;
         state.free += geometry.blocks;

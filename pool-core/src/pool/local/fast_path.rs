@@ -6,7 +6,7 @@ use super::thread_local;
 use crate::pool::bucket::LocalBins;
 use crate::pool::records::{Block, Rec, RecordHeader, Shape};
 use crate::pool::shared::Shared;
-use crate::{Error, Mode};
+use crate::{Error, Host, Mode};
 
 #[inline(always)]
 pub(in crate::pool) fn alloc<M: Mode>(
@@ -18,11 +18,11 @@ pub(in crate::pool) fn alloc<M: Mode>(
         if let Some(block) = pool.take_bare(size, align) {
             return Ok(block);
         }
-        return alloc_through(pool, pool.local_cache(), size, align);
+        return alloc_through::<M>(pool, pool.local_cache(), size, align);
     }
     if let Some(cache) = thread_local::first()
         && cache.tag() == pool.tag()
-        && let Some(block) = cache.pop(size, align)
+        && let Some(block) = cache.pop(size, align, Some(pool.tag()))
     {
         return Ok(block);
     }
@@ -33,13 +33,15 @@ pub(in crate::pool) fn alloc<M: Mode>(
 
 /// `cache` is the calling thread's, for `pool`.
 #[inline(always)]
-pub(in crate::pool) fn alloc_through(
+pub(in crate::pool) fn alloc_through<M: Mode>(
     pool: &Shared,
     cache: Option<Rec<LocalBins>>,
     size: usize,
     align: usize,
 ) -> Result<Block, Error> {
-    if let Some(block) = cache.and_then(|cache| cache.pop(size, align)) {
+    // No other thread takes from the caches of a pool for one thread.
+    let tag = (!M::LOCAL).then(|| pool.tag());
+    if let Some(block) = cache.and_then(|cache| cache.pop(size, align, tag)) {
         return Ok(block);
     }
     core::hint::cold_path();
@@ -49,7 +51,7 @@ pub(in crate::pool) fn alloc_through(
 #[inline(never)]
 fn alloc_shared(pool: &Shared, size: usize, align: usize) -> Result<Block, Error> {
     let cache = if pool.config.bin_budget == 0 { None } else { thread_local::for_alloc(pool) };
-    match cache.and_then(|cache| cache.pop(size, align)) {
+    match cache.and_then(|cache| cache.pop(size, align, Some(pool.tag()))) {
         Some(block) => Ok(block),
         None => pool.alloc_slow(cache.as_deref(), size, align),
     }
@@ -61,10 +63,10 @@ pub(in crate::pool) fn free<M: Mode>(block: Block) {
     if M::LOCAL {
         let pool = Shared::of(block.pool());
         match pool.local_cache() {
-            Some(cache) => free_through(cache, block),
+            Some(cache) => free_through::<M>(cache, block),
             None => pool.put_bare(block).unwrap_or_else(|block| Shared::free_slow(block, None)),
         }
-    } else if let Err(block) = push(thread_local::first(), block) {
+    } else if let Err(block) = push_if_any(thread_local::first(), block) {
         core::hint::cold_path();
         block.split(free_shared);
     }
@@ -72,17 +74,27 @@ pub(in crate::pool) fn free<M: Mode>(block: Block) {
 
 /// `cache` is the calling thread's, for any pool.
 #[inline(always)]
-pub(in crate::pool) fn free_through(cache: Rec<LocalBins>, block: Block) {
-    if let Err(block) = cache.push(block) {
+pub(in crate::pool) fn free_through<M: Mode>(cache: Rec<LocalBins>, block: Block) {
+    if let Err(block) = push::<M>(cache, block) {
         core::hint::cold_path();
         Shared::free_slow(block, Some(cache));
     }
 }
 
+/// Offers `block` to the calling thread's cache, for any pool.
 #[inline(always)]
-fn push(cache: Option<Rec<LocalBins>>, block: Block) -> Result<(), Block> {
+pub(in crate::pool) fn push<M: Mode>(cache: Rec<LocalBins>, block: Block) -> Result<(), Block> {
+    let tag = cache.push(block)?;
+    if !M::LOCAL && cache.has_closed_since(tag) {
+        Shared::flush(cache);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn push_if_any(cache: Option<Rec<LocalBins>>, block: Block) -> Result<(), Block> {
     match cache {
-        Some(cache) => cache.push(block),
+        Some(cache) => push::<Host>(cache, block),
         None => Err(block),
     }
 }
@@ -91,5 +103,5 @@ fn push(cache: Option<Rec<LocalBins>>, block: Block) -> Result<(), Block> {
 fn free_shared(ptr: NonNull<u8>, header: Rec<RecordHeader>, shape: Shape, fill: u64) {
     let block = Block::join(ptr, header, shape, fill);
     let cache = thread_local::for_free(&block);
-    push(cache, block).unwrap_or_else(|block| Shared::free_slow(block, cache));
+    push_if_any(cache, block).unwrap_or_else(|block| Shared::free_slow(block, cache));
 }

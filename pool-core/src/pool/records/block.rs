@@ -195,6 +195,11 @@ impl Block {
         (self.shape.0 >> 24) as usize
     }
 
+    /// The bytes that it takes up in its slab or in the heap.
+    pub(in crate::pool) fn footprint(&self) -> usize {
+        self.entry().map_or(crate::heap::round(self.size()), |entry| entry.slab.stride())
+    }
+
     pub(in crate::pool) fn set_size(&mut self, size: usize) {
         self.shape.0 = (size as u64) << 24 | self.shape.0 & LOW;
         self.set_len(self.len().min(size));

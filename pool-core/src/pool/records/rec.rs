@@ -95,6 +95,13 @@ impl<T> Default for Links<T> {
     }
 }
 
+impl<T> Links<T> {
+    /// The member that was pushed next after this one, of those that are still in the list.
+    pub(in crate::pool) fn before(&self) -> Option<Rec<T>> {
+        self.prev.get()
+    }
+}
+
 pub(in crate::pool) trait Linked: Sized {
     fn links(&self) -> &Links<Self>;
 }

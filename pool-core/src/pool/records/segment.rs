@@ -4,6 +4,7 @@
 
 use core::cell::Cell;
 use core::ptr::NonNull;
+use core::time::Duration;
 
 use super::keys::Keys;
 use super::pins::Pins;
@@ -56,10 +57,10 @@ impl RecordHeader {
 /// Why a mapping was made, which decides when it goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::pool) enum Role {
-    /// For many blocks. It stays until it is trimmed.
+    /// For many blocks.
     Common,
-    /// Cut to fit a large block. It is reused, but goes if it is idle when the pool must grow.
-    Fitted,
+    /// Cut to fit large blocks. It is reused, but goes if it is idle when a larger one is needed.
+    Large,
     /// A huge block's own. It goes with the block.
     Own,
 }
@@ -72,6 +73,12 @@ pub(in crate::pool) struct Mapping {
     /// The bytes that count against the pool's limit.
     pub(in crate::pool) held: Cell<usize>,
     pub(in crate::pool) role: Cell<Role>,
+    /// While memory is not scarce, no smaller block becomes its first user. One that did could keep
+    /// the room of large blocks from them for good.
+    pub(in crate::pool) smallest_block: Cell<usize>,
+    /// When it was first seen to be idle, unless it has been used since.
+    pub(in crate::pool) idle_since: Cell<Option<Duration>>,
+    pub(in crate::pool) is_prefilled: Cell<bool>,
     /// A backend may still use it in a way that cannot be undone, so it never goes to the source.
     pub(in crate::pool) is_tainted: Cell<bool>,
     /// How many mappings the pool had acquired before it.
@@ -85,7 +92,20 @@ impl Mapping {
     pub(in crate::pool) fn new() -> Self {
         let (users, held, is_tainted, number, segments, links) = Default::default();
         let (role, whole) = (Cell::new(Role::Common), Cell::new(NOWHERE));
-        Self { users, held, role, is_tainted, number, whole, segments, links }
+        let (smallest_block, idle_since, is_prefilled) = Default::default();
+        Self {
+            smallest_block,
+            idle_since,
+            is_prefilled,
+            users,
+            held,
+            role,
+            is_tainted,
+            number,
+            whole,
+            segments,
+            links,
+        }
     }
 
     #[inline]

@@ -68,6 +68,11 @@ impl Held {
         Ok((plan, mapping))
     }
 
+    /// Whether the limit would have room for `plan` if `bytes` were released.
+    pub(in crate::pool) fn has_room(&self, plan: Plan, bytes: usize) -> bool {
+        plan.within(self.limit - (self.held + self.promised - bytes)).is_some()
+    }
+
     /// Ends a promise, with what the source gave if it gave anything.
     pub(in crate::pool) fn fulfil(&mut self, plan: Plan, into: Rec<Mapping>, got: Option<Segment>) {
         self.promised -= plan.len;

@@ -1,7 +1,8 @@
 //! The segments that blocks are cut from, and which of their mappings are idle.
 
+use super::placement::Placement;
 use super::plan::Plan;
-use crate::heap::{Heap, MAX_SEGMENTS};
+use crate::heap::{Heap, MAX_SEGMENTS, round};
 use crate::pool::config::Config;
 use crate::pool::records::{Arena, Block, List, Mapping, PoolId, Rec, Role, SegmentRecord, poison};
 use crate::pool::stats::PoolStats;
@@ -20,6 +21,8 @@ pub(in crate::pool) fn unknown_pointer() -> Error {
 /// `idle` is the bytes of the listed mappings that have no user.
 #[repr(C)]
 pub(in crate::pool) struct Segments {
+    /// The bytes of the heap's blocks, slabs included.
+    used: usize,
     idle: usize,
     /// Up to this many idle bytes, an allocation need not think about trimming.
     tolerated_idle: usize,
@@ -27,11 +30,16 @@ pub(in crate::pool) struct Segments {
     has_due: bool,
     /// Every mapping is due as soon as it is idle.
     is_ending: bool,
+    is_scarce: bool,
     is_host: bool,
     records: Arena<SegmentRecord>,
     heap: Heap,
     mappings: List<Mapping>,
+    placement: Placement,
     count: usize,
+    bytes: usize,
+    /// The longest mapping for small blocks so far.
+    longest: usize,
     index: Rec<SegmentIndex>,
     writer: IndexWriter,
     pool: PoolId,
@@ -46,8 +54,13 @@ impl Segments {
     ) -> Self {
         let (idle, has_due, is_ending, mappings, count) = Default::default();
         Self {
+            placement: Placement::new(config),
+            used: 0,
+            bytes: 0,
+            longest: 0,
+            is_scarce: false,
             idle,
-            tolerated_idle: config.idle_limit,
+            tolerated_idle: config.idle_limit.unwrap_or(usize::MAX),
             has_due,
             is_ending,
             is_host: config.is_host,
@@ -96,8 +109,37 @@ impl Segments {
             Some(&segment) => segment,
             None => self.segment_of_custom(placed.addr, size, align)?,
         };
-        self.add_user(segment);
+        let mapping = segment.mapping();
+        if mapping.users.replace(mapping.users.get() + 1) == 0 && !self.take_idle(&mapping, size) {
+            self.heap.undo(placed.handle, size, segment.id);
+            return None;
+        }
+        self.used += round(size);
         Some((segment, placed.addr, placed.handle))
+    }
+
+    /// A mapping has counted its first user. Says whether that may stay, and else counts it out.
+    #[cold]
+    fn take_idle(&mut self, mapping: &Mapping, size: usize) -> bool {
+        if self.is_scarce {
+            self.placement.note_use(mapping, size);
+        } else if !self.placement.admits(mapping, size) {
+            mapping.users.set(0);
+            return false;
+        }
+        self.note_busy(mapping);
+        true
+    }
+
+    fn note_busy(&mut self, mapping: &Mapping) {
+        self.idle -= mapping.held.get();
+        mapping.idle_since.set(None);
+    }
+
+    /// Whether an idle mapping should make way for one that serves `len` bytes, and its sizes too.
+    pub(in crate::pool) fn is_outgrown(&self, mapping: &Mapping, len: usize) -> bool {
+        let is_too_small = mapping.role.get() != Role::Common && mapping.held.get() < len;
+        is_too_small || self.placement.is_misfit(mapping)
     }
 
     /// A block that is misaligned or not inside one segment counts as no room.
@@ -115,6 +157,7 @@ impl Segments {
     /// The heap comes last, since a custom one may panic.
     #[inline(always)]
     pub(in crate::pool) fn free(&mut self, segment: Rec<SegmentRecord>, handle: u32, size: usize) {
+        self.used -= round(size);
         self.remove_user(segment);
         self.heap.free(handle, size, segment.id);
     }
@@ -124,14 +167,17 @@ impl Segments {
         let segment = block.segment();
         let is_shared = segment.mapping().role.get() != Role::Own;
         let handle = is_shared.then(|| self.heap.resize(block.handle(), size, segment.id));
-        handle.flatten().map(|handle| block.set_handle(handle)).is_some()
+        let Some(handle) = handle.flatten() else { return false };
+        self.used = self.used + round(size) - round(block.size());
+        block.set_handle(handle);
+        true
     }
 
     #[inline]
     pub(in crate::pool) fn add_user(&mut self, segment: Rec<SegmentRecord>) {
         let mapping = segment.mapping();
         if mapping.users.replace(mapping.users.get() + 1) == 0 {
-            self.idle -= mapping.held.get();
+            self.note_busy(&mapping);
         }
     }
 
@@ -140,6 +186,7 @@ impl Segments {
         let mapping = segment.mapping();
         if mapping.users.replace(mapping.users.get() - 1) == 1 {
             self.idle += mapping.held.get();
+            self.placement.end_run();
             self.has_due |= self.is_due(&mapping);
         }
     }
@@ -200,7 +247,7 @@ impl Segments {
         self.index.reserve(&mut self.writer, mapping.segments.iter().count())?;
         for segment in mapping.segments.iter() {
             let (range, is_own) = (segment.range(), mapping.role.get() == Role::Own);
-            let len = if is_own { plan.block.min(range.len()) } else { range.len() };
+            let len = if is_own { plan.own_len().min(range.len()) } else { range.len() };
             let added = self.heap.add_segment(range.addr(), len, segment.id);
             segment.heap_handle.set(Some(added.inspect_err(|_| self.remove_from_heap(mapping))?));
         }
@@ -212,6 +259,11 @@ impl Segments {
         }
         from.remove(mapping);
         self.mappings.push(mapping);
+        mapping.idle_since.set(None);
+        self.bytes += mapping.held.get();
+        if mapping.role.get() == Role::Common {
+            self.longest = self.longest.max(mapping.held.get());
+        }
         self.idle += mapping.held.get();
         Ok(())
     }
@@ -249,6 +301,7 @@ impl Segments {
             self.count -= 1;
         }
         self.mappings.remove(mapping);
+        self.bytes -= mapping.held.get();
         into.push(mapping);
     }
 
@@ -258,6 +311,33 @@ impl Segments {
         let handles = mapping.segments.iter().filter_map(|segment| segment.heap_handle.take());
         handles.for_each(|handle| self.heap.remove_segment(handle));
         mapping.is_tainted.set(was_tainted);
+    }
+
+    /// The bytes in service.
+    pub(in crate::pool) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(in crate::pool) fn used(&self) -> usize {
+        self.used
+    }
+
+    pub(super) fn longest(&self) -> usize {
+        self.longest
+    }
+
+    pub(in crate::pool) fn largest_hole(&self) -> usize {
+        self.heap.largest_hole()
+    }
+
+    pub(in crate::pool) fn is_scarce(&self) -> bool {
+        self.is_scarce
+    }
+
+    /// While memory is scarce, an allocation looks at every hole that might fit, and takes any.
+    pub(in crate::pool) fn set_scarce(&mut self, is_scarce: bool) {
+        self.is_scarce = is_scarce;
+        self.heap.set_thorough(is_scarce);
     }
 
     #[inline]
@@ -315,6 +395,7 @@ impl Segments {
     pub(in crate::pool) fn report(&self, stats: &mut PoolStats) {
         stats.idle_bytes = self.idle;
         stats.segments = self.count;
+        stats.heap_free_bytes = self.bytes - self.used;
         stats.side_table_bytes += self.heap.bytes() + self.records.bytes() + self.index.bytes();
     }
 
@@ -326,6 +407,8 @@ impl Segments {
             assert!(self.at(segment.range().addr()) == Some(segment));
             assert!(segment.heap_handle.get().is_some() && segment.keys.newest().is_some());
         }
-        self.mappings().map(|mapping| mapping.held.get()).sum()
+        assert_eq!(self.bytes, self.mappings().map(|mapping| mapping.held.get()).sum());
+        assert!(self.used <= self.bytes - self.idle);
+        self.bytes
     }
 }

@@ -4,10 +4,15 @@ use crate::heap::{self, GRANULE, MAX_LEN};
 use crate::pool::config::Config;
 use crate::pool::records::{Mapping, Role};
 use crate::registrar::Limits;
-use crate::{Error, ErrorKind, Segment};
+use crate::{Error, ErrorKind, MemoryKind, Segment};
 
+const SMALLEST_SEGMENT: usize = 64 << 10;
 const FIRST_SEGMENT: usize = 2 << 20;
 const LARGEST_SEGMENT: usize = 64 << 20;
+/// The most that is mapped for large blocks which no one has asked for yet.
+pub(in crate::pool) const LARGEST_STEP: usize = 1 << 30;
+/// Other processes cannot take an idle segment back, so from this size it goes with its block.
+const SHARED_HUGE_SIZE: usize = 16 << 20;
 
 /// The contiguous room that a request needs.
 #[derive(Clone, Copy)]
@@ -16,7 +21,11 @@ pub(in crate::pool) struct Need {
     pub(in crate::pool) len: usize,
     /// What serves it at all.
     pub(in crate::pool) least: usize,
+    /// How far apart more of the same would lie.
+    pub(in crate::pool) stride: usize,
     pub(in crate::pool) align: usize,
+    /// `len` is all that is wanted, and the limit must not cut it short for the sake of a page.
+    pub(in crate::pool) is_exact: bool,
 }
 
 /// What the source and the registrar say of themselves.
@@ -24,8 +33,26 @@ pub(in crate::pool) struct Terms {
     pub(in crate::pool) source: &'static str,
     pub(in crate::pool) page_size: usize,
     pub(in crate::pool) can_release: bool,
+    /// The most that the source could ever give.
+    pub(in crate::pool) capacity: usize,
+    pub(in crate::pool) source_allowances: crate::Allowances,
     pub(in crate::pool) registrar: &'static str,
     pub(in crate::pool) limits: Limits,
+}
+
+impl Terms {
+    /// Fails if the source or the registrar can never hold `bytes`.
+    pub(in crate::pool) fn admit(&self, bytes: usize, kind: ErrorKind) -> Result<(), Error> {
+        let (backend, limit, cure) = if bytes > self.limits.max_bytes {
+            (self.registrar, self.limits.max_bytes, "raise `ulimit -l`, or the device's own limit")
+        } else if bytes > self.capacity {
+            (self.source, self.capacity, "ask for less")
+        } else {
+            return Ok(());
+        };
+        let error = Error::new(kind, "the request can never fit").with_backend(backend);
+        Err(error.with_request(bytes).with_limit("the most that it holds", limit).with_cure(cure))
+    }
 }
 
 /// What to ask the source for.
@@ -34,15 +61,30 @@ pub(in crate::pool) struct Plan {
     pub(in crate::pool) len: usize,
     pub(in crate::pool) least: usize,
     pub(in crate::pool) align: usize,
+    pub(in crate::pool) is_prefill: bool,
     role: Role,
-    /// The bytes that an `Own` mapping gives the heap, so that no other block can join it.
-    pub(super) block: usize,
+    need: Need,
     /// Lengths are multiples of this.
     page: usize,
     /// Segments' addresses and lengths are multiples of this.
     unit: usize,
     /// The longest segment.
     largest: usize,
+    /// Blocks below this size should not be the first to use a large mapping.
+    pub(in crate::pool) smallest_block: usize,
+}
+
+/// The size of a common segment. It starts small where little may be pinned, and grows with the
+/// pool to keep keys few.
+fn common_size(held: usize, allowance: usize) -> usize {
+    let first = (allowance / 32).clamp(SMALLEST_SEGMENT, FIRST_SEGMENT);
+    let most = (held / 64).max(LARGEST_SEGMENT).min(allowance / 8).max(first);
+    1 << (held / 4).clamp(first, most).ilog2()
+}
+
+/// The fewest bytes that are a multiple of both `stride` and `page`, a power of two.
+fn common_multiple(stride: usize, page: usize) -> usize {
+    stride.saturating_mul(page >> stride.trailing_zeros().min(page.ilog2()))
 }
 
 impl Plan {
@@ -69,34 +111,98 @@ impl Plan {
                 .with_request(need.least)
                 .with_limit("the largest registration", largest)
         })?;
-        if least > config.limit {
-            return Err(Error::new(ErrorKind::TooLarge, "the request can never fit in the pool")
-                .with_request(least)
-                .with_limit("the pool's limit", config.limit)
-                .with_cure("raise the limit"));
-        }
-        // A common segment grows to a quarter of the pool, to keep keys few.
-        let grown = 1 << (held / 4).clamp(FIRST_SEGMENT, LARGEST_SEGMENT).ilog2();
-        let common = config.segment_size.unwrap_or(grown).min(largest);
-        let (role, len) = match need.len.min(largest) {
-            len if len >= config.huge_size && terms.can_release => (Role::Own, len),
-            len if len > common / 2 => (Role::Fitted, len),
-            _ => (Role::Common, common),
+        let (align, role) = (need.align.max(unit), Role::Common);
+        let mut plan = Self {
+            len: least,
+            least,
+            align,
+            role,
+            need,
+            page,
+            unit,
+            largest,
+            smallest_block: 0,
+            is_prefill: false,
         };
-        let len = len.checked_next_multiple_of(page).unwrap_or(least);
-        let (align, block) = (need.align.max(unit), heap::round(need.len));
-        Ok(Self { len, least, align, role, block, page, unit, largest })
+        if plan.within(config.limit).is_none() {
+            config.admit(least)?;
+        }
+        let common =
+            config.segment_size.unwrap_or(common_size(held, limits.max_bytes)).min(largest);
+        let is_limited = config.limit.min(limits.max_bytes) < usize::MAX;
+        let wanted = match need.len {
+            len if len <= largest => len,
+            // The rest goes in another mapping, so this one should end with a block and a page.
+            _ => match common_multiple(need.stride, page) {
+                step if step <= largest => largest / step * step,
+                _ => largest,
+            },
+        };
+        let len = if config.huge_size.is_some_and(|huge| wanted >= huge) && terms.can_release {
+            plan.role = Role::Own;
+            wanted
+        } else if wanted > common / 2 {
+            plan.role = Role::Large;
+            let is_kept_apart = is_limited && wanted > common && !config.is_custom;
+            plan.smallest_block = if is_kept_apart { (common / 2).min(wanted / 16) } else { 0 };
+            let step = (held / 4).min(LARGEST_STEP).min(largest);
+            if need.is_exact { wanted } else { plan.whole_blocks(step.max(wanted), is_limited) }
+        } else if config.segment_size.is_none() && common % need.stride > common / 32 {
+            plan.whole_blocks(common, is_limited)
+        } else {
+            common
+        };
+        // What the registrar would refuse need not be mapped first.
+        let room = limits.max_bytes.saturating_sub(held) / page * page;
+        plan.len = len.checked_next_multiple_of(page).unwrap_or(least).min(room).max(least);
+        Ok(plan)
+    }
+
+    /// About `len` bytes of whole blocks. With `may_add`, there are enough of them that the rest of
+    /// the last page is a sixteenth at most.
+    fn whole_blocks(&self, len: usize, may_add: bool) -> usize {
+        let stride = self.need.stride;
+        let wastes = |len: usize| {
+            let mapped = len.checked_next_multiple_of(self.page);
+            mapped.is_some_and(|mapped| mapped % stride > mapped / 16)
+        };
+        let mut len = (len / stride * stride).max(self.need.len.min(self.largest));
+        while may_add && wastes(len) && self.largest - len >= stride {
+            len += stride;
+        }
+        len
+    }
+
+    /// A plan for just what was wanted, to serve blocks of any size.
+    #[cfg(all(feature = "std", not(loom)))]
+    pub(in crate::pool) fn for_prefill(self) -> Self {
+        let len = self.need.len.next_multiple_of(self.page);
+        Self { len, role: Role::Common, smallest_block: 0, is_prefill: true, ..self }
+    }
+
+    /// The bytes that an `Own` mapping gives the heap, so that no other block can join it.
+    pub(super) fn own_len(&self) -> usize {
+        heap::round(self.need.len)
     }
 
     /// A plan for about half as much, if that could still serve.
     pub(in crate::pool) fn halved(self) -> Option<Self> {
-        let len = (self.len / 2 / self.page * self.page).max(self.least);
+        let blocks = self.len / 2 / self.need.stride * self.need.stride;
+        let len = blocks.next_multiple_of(self.page).max(self.least);
         (len < self.len).then_some(Self { len, ..self })
     }
 
-    /// A plan for at most `room` bytes, if that could still serve.
+    /// A plan that counts at most `room` bytes against the limit, if that could still serve.
     pub(super) fn within(self, room: usize) -> Option<Self> {
         let len = self.len.min(room / self.page * self.page);
+        let exact = self.need.len.checked_next_multiple_of(self.unit).unwrap_or(usize::MAX);
+        // The source rounds it up, and the rest of that page is neither registered nor used.
+        if self.need.is_exact && self.page <= SMALLEST_SEGMENT && len < exact.min(self.len) {
+            let len = exact.min(self.len);
+            if len <= room {
+                return Some(Self { len, least: self.least.min(len), ..self });
+            }
+        }
         (len >= self.least).then_some(Self { len, ..self })
     }
 
@@ -117,9 +223,17 @@ impl Plan {
     }
 
     /// What a source gives beyond the plan serves other blocks too.
-    pub(in crate::pool) fn role_of(self, window: &Segment) -> Role {
-        let extra = window.len().saturating_sub(self.len);
-        if extra >= self.page.max(window.page_size()) { Role::Common } else { self.role }
+    pub(in crate::pool) fn role_of(self, window: &Segment, config: &Config) -> Role {
+        let is_shared_and_huge = config.huge_size.is_none()
+            && window.kind() == MemoryKind::Shared
+            && self.need.least >= SHARED_HUGE_SIZE;
+        match self.role {
+            _ if window.len().saturating_sub(self.len) >= self.page.max(window.page_size()) => {
+                Role::Common
+            }
+            Role::Large if is_shared_and_huge && window.len() < 2 * self.need.least => Role::Own,
+            role => role,
+        }
     }
 
     /// A window, cut into ranges that the registrar can take.

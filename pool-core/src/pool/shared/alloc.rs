@@ -1,16 +1,19 @@
-//! The slow path of allocation: the shared levels, then growth, then everything within reach.
+//! The slow path of allocation: the shared levels, then growth, then everything that is only cached.
 
 use super::backend_call::BackendCall;
 use super::pool::Shared;
 use super::state::State;
-use crate::heap::MAX_LEN;
-use crate::pool::bucket::{LocalBins, geometry_of};
-use crate::pool::records::{Block, HEAP, Role, check_request};
+use crate::heap::{self, MAX_LEN};
+use crate::pool::bucket::{LocalBins, MAX_CLASS_SIZE, geometry_of};
+use crate::pool::records::{Block, HEAP, check_request};
 use crate::pool::segments::{Need, Plan};
 use crate::{Error, ErrorKind};
 
-/// Tries to serve a request. It is told when memory is scarce, and should then settle for less.
-type Take<'a, T> = dyn FnMut(&mut State, bool) -> Result<Option<T>, Error> + 'a;
+/// Tries to serve a request. If the segments say that memory is scarce, it should settle for less.
+type Take<'a, T> = dyn FnMut(&mut State) -> Result<Option<T>, Error> + 'a;
+
+/// How many times a request may lose the room that it has made to other threads.
+const MOST_ROUNDS: usize = 16;
 
 impl Shared {
     /// `cache` is the calling thread's, and could not serve the request.
@@ -22,57 +25,55 @@ impl Shared {
         align: usize,
     ) -> Result<Block, Error> {
         let class = self.class_for(size, align);
-        if let Some(block) = self.lock().take_plain(class, size, align, cache) {
+        // Large blocks may be all that a program asks for, and few. So each does the upkeep.
+        if size <= MAX_CLASS_SIZE
+            && let Some(block) = self.lock().take_plain(class, size, align, cache)
+        {
             return Ok(block);
         }
-        self.alloc_slowest(cache, class, size, align)
+        self.alloc_with_room(cache, size, align, size)
     }
 
+    /// A block of `size` bytes. If the pool must grow for it, it tries to leave it `room` in all.
     #[inline(never)]
-    fn alloc_slowest(
+    pub(super) fn alloc_with_room(
         &self,
         cache: Option<&LocalBins>,
-        class: usize,
         size: usize,
         align: usize,
+        room: usize,
     ) -> Result<Block, Error> {
         check_request(size, align)?;
-        let mut is_poll_due = false;
-        let routine = self.with_tables(|state| {
-            is_poll_due = state.fences.is_poll_due();
-            if state.is_routine() { state.take(class, size, align, cache) } else { Ok(None) }
-        })?;
-        if let Some(block) = routine {
-            return Ok(block);
-        }
-        if is_poll_due {
-            self.poll_fences();
-        }
+        let class = self.class_for(size, align);
+        let room = if self.config.huge_size.is_some_and(|huge| room >= huge) { size } else { room };
         let need = if class == HEAP {
-            Need { len: size, least: size, align }
+            let stride = heap::round(size).next_multiple_of(align);
+            Need { len: room, least: size, stride, align, is_exact: false }
         } else {
             let slab = geometry_of(class);
-            Need { len: slab.len(), least: size, align: slab.align }
+            Need {
+                len: slab.len(),
+                least: size,
+                stride: slab.len(),
+                align: slab.align,
+                is_exact: false,
+            }
         };
-        let mut take = |state: &mut State, is_scarce| match state.take(class, size, align, cache)? {
-            // With no room for a slab, there may still be some for one block.
-            None if is_scarce && class != HEAP => state.take(HEAP, size, align, None),
-            taken => Ok(taken),
-        };
-        let block = self.obtain(cache, need, &mut take)?;
-        Ok(Self::holding(block, || {
-            self.make_spare_cache();
-            self.trim_excess();
-        }))
-    }
-
-    /// Runs `work`, and frees `block` if that panics.
-    fn holding(block: Block, work: impl FnOnce()) -> Block {
+        if self.config.fill_ceiling.is_some() && self.config.has_classes && need.len > 64 << 10 {
+            self.clear_for_large_block(cache);
+        }
+        let mut wants_upkeep = size > MAX_CLASS_SIZE;
+        let block = self.obtain(cache, need, &mut |state| {
+            wants_upkeep |= !state.is_routine();
+            state.take(class, size, align, cache)
+        })?;
+        if !wants_upkeep {
+            return Ok(block);
+        }
         let block = core::cell::Cell::new(Some(block));
-        let free =
-            || block.take().into_iter().for_each(|it| Self::of(it.pool()).lock().put(it, None));
-        crate::unwind::guarded(work, free);
-        block.into_inner().expect("only a panic takes it")
+        let free = || block.take().into_iter().for_each(|block| self.lock().put(block, None));
+        crate::unwind::guarded(|| self.upkeep(cache), free);
+        Ok(block.into_inner().expect("only a panic takes it"))
     }
 
     /// Runs `take` until it finds something, making more room each time.
@@ -82,90 +83,131 @@ impl Shared {
         mut need: Need,
         take: &mut Take<'_, T>,
     ) -> Result<T, Error> {
+        let mut is_poll_due = false;
         let at_once = self.with_tables(|state| {
             state.status.phase().require_running()?;
-            take(state, false)
+            is_poll_due = state.fences.is_poll_due();
+            if is_poll_due { Ok(None) } else { take(state) }
         });
         if let Some(found) = at_once? {
             return Ok(found);
         }
-        self.poll_before_growing();
+        if is_poll_due {
+            self.poll_fences();
+            if let Some(found) = self.with_tables(&mut *take)? {
+                return Ok(found);
+            }
+        }
         let mut held = 0;
-        let after_poll = self.with_tables(|state| {
-            held = state.held.bytes();
-            // Stacked blocks are pinned memory that other sizes cannot use, so bound their share.
-            if state.buckets.stacked_bytes() > held / 8 {
-                state.reclaim(None, None);
+        loop {
+            let completed = self.poll_before_growing();
+            let after_poll = self.with_tables(|state| {
+                held = state.held.bytes();
+                // Stacked blocks are pinned memory that other sizes cannot use, so bound their share.
+                if state.buckets.stacked_bytes() > held / 8 {
+                    state.unstack();
+                }
+                take(state)
+            });
+            match after_poll? {
+                Some(found) => return Ok(found),
+                None if completed == 0 => break,
+                None => {}
             }
-            take(state, false)
-        });
-        if let Some(found) = after_poll? {
-            return Ok(found);
         }
-        // What was cut for one block and is idle has proved too small.
-        held -= self.release_where(|_, it| it.role.get() != Role::Common).unwrap_or(0).min(held);
+        let outgrown = self.release_where(|segments, it| segments.is_outgrown(it, need.len));
+        held -= outgrown.unwrap_or(0).min(held);
 
-        let mut shortage = None;
+        let terms = self.terms();
+        self.join_neighbours(&terms);
         for _ in 0..8 {
-            let plan = Plan::new(need, &self.config, &self.backend().terms(), held)?;
-            match self.grow_somehow(cache, plan, take) {
-                Ok(Some(found)) => return Ok(found),
-                // A custom sub-allocator may need more than the block's own bytes.
-                Ok(None) => {
-                    let len = need.len.saturating_mul(2).min(MAX_LEN);
-                    need = Need { len, least: len, ..need };
-                }
+            let plan = Plan::new(need, &self.config, &terms, held)?;
+            let found = match self.grow(plan, |state| state.scarcely(take)) {
                 Err(error) if is_shortage(&error) || error.kind() == ErrorKind::Busy => {
-                    let has_waited = BackendCall::wait_while(self, |it| it.status.calls() > 0);
-                    if let Some(found) = self.take_after_reclaim(cache, take)? {
-                        return Ok(found);
-                    }
-                    shortage = Some(error);
-                    if !has_waited {
-                        break;
-                    }
+                    self.in_shortage(cache, plan, error, take)
                 }
-                Err(error) => return Err(error),
+                found => found,
+            };
+            if let Some(found) = found? {
+                return Ok(found);
             }
+            // A custom sub-allocator may need more than the block's own bytes.
+            let len = need.len.saturating_mul(2).min(MAX_LEN);
+            need = Need { len, least: len, stride: len, ..need };
         }
-        Err(shortage.unwrap_or_else(|| {
-            Error::new(ErrorKind::Exhausted, "it gives no sound block, even from a new segment")
-                .with_backend(self.config.sub_allocator)
-        }))
+        Err(Error::new(ErrorKind::Exhausted, "it gives no sound block, even from a new segment")
+            .with_backend(self.config.sub_allocator))
     }
 
-    /// Grows by `plan`. In a shortage it takes back what is cached or idle, and then asks for less.
-    fn grow_somehow<T>(
+    /// Takes back all that is only cached or idle, here and in the pool's neighbours, and asks for
+    /// less. The caches stay closed meanwhile, so that they cannot take the room again.
+    #[cold]
+    fn in_shortage<T>(
         &self,
         cache: Option<&LocalBins>,
         plan: Plan,
+        mut error: Error,
         take: &mut Take<'_, T>,
     ) -> Result<Option<T>, Error> {
-        let mut attempt = self.grow(plan, |state| take(state, true));
-        if !attempt.as_ref().is_err_and(is_shortage) {
-            return attempt;
+        let mut take = |state: &mut State| state.scarcely(take);
+        let closed = self.close_caches();
+        for round in 0..MOST_ROUNDS {
+            self.poll_fences();
+            closed.take_back(cache);
+            let mut was_busy = false;
+            let found = self.with_tables(|state| {
+                state.status.phase().require_running()?;
+                was_busy = state.status.calls() > 0;
+                take(state)
+            });
+            if let found @ Some(_) = found? {
+                return Ok(found);
+            }
+            let mut is_worth_repeating = self.release_all_idle() != Ok(0) || round > 0;
+            let mut plan = plan;
+            while is_shortage(&error) {
+                if !core::mem::take(&mut is_worth_repeating)
+                    && !self.ask_neighbours(&error, plan.len)
+                {
+                    let Some(smaller) = plan.halved() else { break };
+                    plan = smaller;
+                }
+                error = match self.grow(plan, &mut take) {
+                    Err(error) if is_shortage(&error) || error.kind() == ErrorKind::Busy => error,
+                    found => return found,
+                };
+            }
+            // Another thread may be adding a mapping or releasing one, or have just done so.
+            let count = self.lock().segments.len();
+            let is_busy = |state: &State| state.status.calls() > 0 && state.segments.len() == count;
+            let waited = BackendCall::wait_while(self, 10, is_busy);
+            let mut has_room = false;
+            let found = self.with_tables(|state| {
+                has_room = error.backend().is_none() && state.could_fit(plan);
+                take(state)
+            });
+            if let found @ Some(_) = found? {
+                return Ok(found);
+            }
+            if !waited.unwrap_or(was_busy || has_room) || error.kind() == ErrorKind::Busy {
+                break;
+            }
         }
-        if let found @ Some(_) = self.take_after_reclaim(cache, take)? {
-            return Ok(found);
-        }
-        let mut next = if self.release_all_idle() == Ok(0) { plan.halved() } else { Some(plan) };
-        while let Some(plan) = next.filter(|_| attempt.as_ref().is_err_and(is_shortage)) {
-            attempt = self.grow(plan, |state| take(state, true));
-            next = plan.halved();
-        }
-        attempt
+        Err(self.explain(error))
     }
 
-    fn take_after_reclaim<T>(
-        &self,
-        cache: Option<&LocalBins>,
-        take: &mut Take<'_, T>,
-    ) -> Result<Option<T>, Error> {
-        self.reclaim(cache);
-        self.with_tables(|state| take(state, true))
+    /// Adds where the pool's bytes are, if not all of them are live. That allocates, which is known
+    /// to be safe here only if the side tables are the global allocator.
+    fn explain(&self, error: Error) -> Error {
+        let stats = self.stats();
+        let may_allocate = self.config.uses_global_tables || crate::thread::in_global_alloc();
+        if may_allocate && stats.live_bytes < stats.held_bytes && error.has_no_detail() {
+            return error.with_detail(stats.whereabouts());
+        }
+        error
     }
 }
 
-fn is_shortage(error: &Error) -> bool {
+pub(super) fn is_shortage(error: &Error) -> bool {
     error.kind() == ErrorKind::Exhausted && !error.registration_left()
 }

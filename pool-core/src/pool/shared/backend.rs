@@ -35,7 +35,15 @@ impl Backend {
     pub(super) fn terms(&self) -> Terms {
         let ((source, registrar), page_size) = (self.names(), self.source.page_size());
         let (can_release, limits) = (self.can_release(), self.registrar.limits());
-        Terms { source, page_size, can_release, registrar, limits }
+        Terms {
+            source,
+            page_size,
+            can_release,
+            capacity: self.source.most_bytes(),
+            source_allowances: self.source.allowances(),
+            registrar,
+            limits,
+        }
     }
 
     pub(super) fn can_release(&self) -> bool {
@@ -44,6 +52,15 @@ impl Backend {
 
     pub(super) fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         self.source.acquire(len, align)
+    }
+
+    /// Touches each page of `part`, which is host memory of a mapping that no block has yet.
+    pub(super) fn fault_in(&self, mapping: &Mapping, part: Segment) {
+        assert!(mapping.segments.first().is_none());
+        for offset in (0..part.len()).step_by(part.page_size().max(4096)) {
+            // SAFETY: the source gave the byte to the pool, which has given it to no one.
+            unsafe { part.as_ptr().add(offset).write_volatile(0) };
+        }
     }
 
     /// `mapping` is out of service.

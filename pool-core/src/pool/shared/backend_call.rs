@@ -70,19 +70,25 @@ impl<'a> BackendCall<'a> {
         }
     }
 
-    /// Waits, for about a second at most, while `is_busy`. Says whether it was, and is no longer.
-    pub(super) fn wait_while(pool: &Shared, is_busy: impl Fn(&State) -> bool) -> bool {
+    /// Waits while `is_busy`, for about `seconds` at most. If there was anything to wait for, it
+    /// says whether that is over. A thread inside a call does not wait, as it may be what is busy.
+    pub(super) fn wait_while(
+        pool: &Shared,
+        seconds: u32,
+        is_busy: impl Fn(&State) -> bool,
+    ) -> Option<bool> {
         let is_busy = || is_busy(&pool.lock());
-        #[cfg(all(feature = "std", not(loom)))]
-        if NESTING.get().1 == 0 && is_busy() {
+        is_busy().then(|| {
+            #[cfg(all(feature = "std", not(loom)))]
+            let tries = if NESTING.get().1 == 0 { seconds * 10_000 } else { 0 };
+            #[cfg(not(all(feature = "std", not(loom))))]
+            let tries = if cfg!(loom) { seconds } else { 0 };
             let mut backoff = crate::sync::Backoff::default();
-            return (0..10_000).any(|_| {
+            (0..tries).any(|_| {
                 backoff.wait();
                 !is_busy()
-            });
-        }
-        let _ = is_busy;
-        false
+            })
+        })
     }
 }
 

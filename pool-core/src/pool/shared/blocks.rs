@@ -11,13 +11,6 @@ use crate::pool::records::{Block, HEAP, Rec, RecordHeader, Shape, poison};
 
 const CHEAP_COPY: usize = 16 << 10;
 
-/// How a block can have its new size.
-pub(in crate::pool) enum Resized {
-    InPlace,
-    /// By moving, to this block if there is one at hand.
-    Elsewhere(Option<Block>),
-}
-
 impl Shared {
     /// Frees a block that no cache took. `cache` is the calling thread's, for any pool. The block's
     /// pool may be gone when this returns.
@@ -47,9 +40,13 @@ impl Shared {
         Self::unlock_after_free(this, state);
     }
 
-    /// `size` has been checked. A block that shrinks a lot moves if there is room elsewhere, because
-    /// that leaves a hole worth having.
-    pub(in crate::pool) fn resize(&self, block: &mut Block, size: usize) -> Result<Resized, Error> {
+    /// Gives a block a checked size where it lies, or else returns a block for it to move to. One
+    /// that shrinks a lot moves if there is room elsewhere, because that leaves a hole worth having.
+    pub(in crate::pool) fn resize(
+        &self,
+        block: &mut Block,
+        size: usize,
+    ) -> Result<Option<Block>, Error> {
         let (old_size, align) = (block.size(), block.raw_info().align());
         let should_move = block.class() == HEAP
             && heap::round(size) < heap::round(old_size)
@@ -60,18 +57,29 @@ impl Shared {
             state.take(class, size, align, None)
         };
         if should_move && let Ok(moved @ Some(_)) = self.with_tables(take) {
-            return Ok(Resized::Elsewhere(moved));
+            return Ok(moved);
         }
-        self.with_tables(|state| {
+        let is_resized = self.with_tables(|state| {
             state.status.phase().require_running()?;
             state.segments.reserve()?;
-            if !state.resize(block, size, class) {
-                return Ok(Resized::Elsewhere(None));
+            let is_resized = state.resize(block, size, class);
+            if is_resized {
+                poison::mark(self.config.is_host, block.ptr().as_ptr(), old_size, false);
+                poison::mark(self.config.is_host, block.ptr().as_ptr(), size, true);
             }
-            poison::mark(self.config.is_host, block.ptr().as_ptr(), old_size, false);
-            poison::mark(self.config.is_host, block.ptr().as_ptr(), size, true);
-            Ok(Resized::InPlace)
-        })
+            Ok(is_resized)
+        })?;
+        if is_resized {
+            self.wake_waiters();
+            return Ok(None);
+        }
+        // A block that grows will likely grow again. With room to double in, it moves seldom.
+        let room = old_size.saturating_mul(2).clamp(size, heap::MAX_LEN);
+        if class != HEAP || size < old_size || room == size {
+            return self.alloc_with_room(None, size, align, size).map(Some);
+        }
+        let roomy = self.with_tables(|state| state.take_with_room(size, align, room))?;
+        roomy.map_or_else(|| self.alloc_with_room(None, size, align, room), Ok).map(Some)
     }
 
     /// Remembers a live block, so that its address alone can bring it back.
@@ -90,10 +98,5 @@ impl Shared {
     #[inline(never)]
     pub(in crate::pool) fn untrack_raw_in_heap(&self, addr: usize) -> Result<Block, Error> {
         self.lock().segments.untrack_raw(addr)
-    }
-
-    /// Gives the blocks of the caller's cache back to the pool.
-    pub(in crate::pool) fn flush(&self, cache: &LocalBins) {
-        self.lock().flush(cache);
     }
 }

@@ -10,7 +10,7 @@ use super::release::InHand;
 use super::state::State;
 use super::status::Life;
 use crate::Error;
-use crate::pool::bucket::{Closed, LocalBins, Owner, Tally};
+use crate::pool::bucket::{Closed, LocalBins, Owner};
 use crate::pool::records::Rec;
 use crate::sync::MutexGuard;
 use crate::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -28,6 +28,7 @@ impl OwnedCache {
     /// # Safety
     ///
     /// It came from [`into_rec`](Self::into_rec), and has been taken from the one place that held it.
+    #[cfg(all(feature = "std", not(loom)))]
     pub(in crate::pool) unsafe fn from_rec(cache: Rec<LocalBins>) -> Self {
         Self(cache)
     }
@@ -54,9 +55,7 @@ impl Drop for OwnedCache {
             let mut state = pool.lock();
             state.caches.remove(cache);
             if state.status.life() != Life::Ended {
-                let mut tally = Tally::default();
-                cache.add_to(&mut tally);
-                state.status.absorb(tally);
+                state.status.absorb(cache.counts());
                 state.flush(&cache);
             }
             Shared::unlock_after_free(pool, state);
@@ -83,8 +82,7 @@ impl Shared {
 
     /// Makes the cache that a thread which only frees has asked for.
     pub(super) fn make_spare_cache(&self) {
-        let is_wanted = self.lock().caches.take_wish_for_spare();
-        if is_wanted && let Ok(cache) = self.new_cache(Owner::Handle) {
+        if let Ok(cache) = self.new_cache(Owner::Handle) {
             let raced = self.lock().caches.set_spare(cache.into_rec());
             drop(raced.map(OwnedCache));
         }
@@ -92,7 +90,12 @@ impl Shared {
 
     /// The spare cache, which never allocates. If there is none, the next allocation makes one.
     pub(in crate::pool) fn take_spare_cache(&self) -> Option<OwnedCache> {
-        self.lock().caches.take_spare(self.this_thread().unwrap_or(Owner::Handle)).map(OwnedCache)
+        let mut state = self.lock();
+        let spare = state.caches.take_spare(self.this_thread().unwrap_or(Owner::Handle));
+        if spare.is_none() {
+            state.status.schedule_upkeep(0);
+        }
+        spare.map(OwnedCache)
     }
 
     pub(in crate::pool) fn add_handle(&self) {
@@ -105,7 +108,7 @@ impl Shared {
     /// Counts a handle out. After the last, it calls `drop_own_cache`, and buffers keep the pool.
     pub(in crate::pool) fn drop_handle(this: Rec<Self>, drop_own_cache: impl FnOnce()) {
         // AcqRel: every allocation through any handle comes before the pool is orphaned.
-        if this.handles.fetch_sub(1, AcqRel) > 1 {
+        if this.handles.fetch_sub(1, AcqRel) > 1 || !this.membership.leave() {
             return;
         }
         drop_own_cache();
@@ -115,17 +118,38 @@ impl Shared {
         state.segments.begin_ending();
         // A free that misses this store lands in its thread's cache. If that was the last block, the
         // pool ends when that thread exits, or first uses another pool.
-        state.caches.set_tags(Closed::Orphaned as usize);
-        state.reclaim(None, None);
+        state.caches.set_tag(Closed::Orphaned as usize);
+        state.unstack();
         Self::tidy(this, state);
     }
 
     /// Unlocks after blocks were freed. The pool may be gone when this returns.
     #[inline(always)]
     pub(super) fn unlock_after_free(this: Rec<Self>, state: MutexGuard<'_, State>) {
-        if state.segments.has_due() | (state.status.life() == Life::Orphaned) {
-            Self::tidy(this, state);
+        if state.segments.has_due() | state.status.watches_frees() {
+            Self::tidy_and_wake(this, state);
         }
+    }
+
+    /// Wakers run with no call counted, since one may poll its request at once.
+    #[cold]
+    fn tidy_and_wake(this: Rec<Self>, state: MutexGuard<'_, State>) {
+        if state.waiters.len() == 0 {
+            return Self::tidy(this, state);
+        }
+        this.add_ref();
+        // SAFETY: this gives up the reference taken just above, and the pool is not used again.
+        let release = || unsafe { Self::release_ref(this) };
+        let work = || {
+            if state.segments.has_due() {
+                Self::tidy(this, state)
+            } else {
+                drop(state)
+            }
+            this.wake_waiters();
+        };
+        guarded(work, release);
+        release();
     }
 
     /// Releases what is due, and ends an orphaned pool that nothing uses any more.

@@ -5,6 +5,7 @@ use super::pool::Shared;
 use super::state::State;
 use crate::lifecycle::{Event, Phase};
 use crate::pool::bucket::Closed;
+use crate::pool::fences::Poll;
 use crate::pool::records::SegmentRecord;
 use crate::{Error, ErrorKind, MemoryKind};
 
@@ -42,12 +43,20 @@ impl Shared {
     pub(in crate::pool) fn apply_event(&self, event: Event) -> Result<(), Error> {
         self.check_event(event)?;
         event!(info, "a pool takes {event:?}");
-        let _call = BackendCall::new(self);
-        match event {
+        // No neighbour may come in during an event, or while the pool is not running.
+        self.membership.leave();
+        let call = BackendCall::new(self);
+        let result = match event {
             Event::Checkpoint => self.checkpoint(),
             Event::Continue | Event::Restart => self.resume(),
             Event::Terminate => self.terminate(),
+        };
+        drop(call);
+        if self.lock().status.phase() == Phase::Running {
+            self.join_neighbours(&self.terms());
         }
+        self.wake_waiters();
+        result
     }
 
     /// Empties every cache, and says whether the pool has driver memory.
@@ -57,13 +66,13 @@ impl Shared {
         if phase == Phase::Terminated {
             state.segments.begin_ending();
         }
-        state.caches.set_tags(if phase == Phase::Running {
+        state.caches.set_tag(if phase == Phase::Running {
             self.tag()
         } else {
             Closed::Paused as usize
         });
         state.caches.iter().for_each(|cache| state.flush(&cache));
-        state.reclaim(None, None);
+        state.unstack();
         has_driver_memory(&state)
     }
 
@@ -109,7 +118,7 @@ impl Shared {
 
     fn terminate(&self) -> Result<(), Error> {
         self.set_phase(Phase::Terminated);
-        self.lift_fences(|_| true);
+        self.lift_fences(Poll::All, |_| true);
         self.lock().free_all_raw();
         let released = self.release_all_idle();
         released.and(self.each_segment(true, Self::deregister))

@@ -19,7 +19,7 @@ impl Shared {
         mut take: impl FnMut(&mut State) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let _call = BackendCall::to_grow(self)?;
-        let (mapping, in_hand) = (self.acquire(plan)?, InHand::new(self));
+        let ((plan, mapping), in_hand) = (self.acquire(plan)?, InHand::new(self));
         in_hand.mappings.push(mapping);
         let (whole, held) = (mapping.whole.get(), mapping.held.get());
         let taken = self.register_mapping(mapping, plan).and_then(|()| {
@@ -31,6 +31,8 @@ impl Shared {
                         && !state.segments.uninstall(mapping, &in_hand.mappings);
                 if is_kept {
                     state.held.count_growth(&whole);
+                    let live = state.requested();
+                    state.trimming.note_growth(live);
                 }
                 taken
             })
@@ -49,10 +51,10 @@ impl Shared {
         }
     }
 
-    /// Gets a mapping that counts as held, and is in no list.
-    fn acquire(&self, plan: Plan) -> Result<Rec<Mapping>, Error> {
+    /// Gets a mapping that counts as held, and is in no list, with the plan as the limit has cut it.
+    fn acquire(&self, plan: Plan) -> Result<(Plan, Rec<Mapping>), Error> {
         if let Some(spare) = self.lock().held.take_unregistered(plan) {
-            return Ok(spare);
+            return Ok((plan, spare));
         }
         let (plan, mapping) = self.with_tables(|state| state.held.promise(plan))?;
         let fulfil = |whole| self.lock().held.fulfil(plan, mapping, whole);
@@ -60,7 +62,7 @@ impl Shared {
         fulfil(whole.as_ref().ok().copied());
         whole?;
         mapping.number.set(self.growths.fetch_add(1, Relaxed));
-        Ok(mapping)
+        Ok((plan, mapping))
     }
 
     /// Cuts a mapping into segments that the registrar can take, and registers each.
@@ -71,7 +73,12 @@ impl Shared {
                 .with_request(plan.least)
                 .with_limit("the segment", mapping.whole.get().len())
         })?;
-        mapping.role.set(plan.role_of(&window));
+        mapping.role.set(plan.role_of(&window, &self.config));
+        mapping.is_prefilled.set(plan.is_prefill);
+        mapping.smallest_block.set(plan.smallest_block);
+        if plan.is_prefill && self.config.is_host {
+            self.backend().fault_in(&mapping, window);
+        }
         plan.cut(window).try_for_each(|range| {
             let segment = self.with_tables(|state| state.segments.new_record(mapping, range))?;
             self.register(&segment)

@@ -7,16 +7,22 @@ mod blocks;
 mod end;
 mod events;
 mod grow;
+mod neighbours;
 mod poll;
 mod pool;
+#[cfg(all(feature = "std", not(loom)))]
+mod prefill;
+mod reclaim;
 mod register;
 mod release;
 mod reserves;
 mod state;
 mod status;
+mod upkeep;
+mod wait;
 
 pub(super) use backend::Backend;
-pub(super) use blocks::Resized;
 pub(super) use end::OwnedCache;
 pub(super) use pool::Shared;
 pub(super) use reserves::ReserveShape;
+pub(super) use wait::Turn;

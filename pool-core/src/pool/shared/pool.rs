@@ -6,19 +6,21 @@ use core::cell::UnsafeCell;
 use super::backend::Backend;
 use super::state::State;
 use super::status::Status;
+use crate::allowance::Membership;
 use crate::heap::Heap;
 use crate::pool::bucket::{Buckets, Caches, LocalBins, Owner, SlabIndex, Slabs, class_of};
 use crate::pool::config::Config;
 use crate::pool::fences::Fences;
 use crate::pool::records::{Block, HEAP, Link, PoolId, Rec, SegmentRecord};
-use crate::pool::segments::{Held, SegmentIndex, Segments};
+use crate::pool::segments::{Held, SegmentIndex, Segments, Terms, Trimming};
 use crate::pool::stats::PoolStats;
+use crate::pool::waiters::Waiters;
 use crate::range_index::RangeIndex;
 use crate::sync::atomic::Ordering::{AcqRel, Relaxed};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::sync::{Exclusion, Mutex, MutexGuard};
 use crate::tables::{Staged, TableBox};
-use crate::{Error, SideTables, SubAllocator};
+use crate::{Error, ErrorKind, SideTables, SubAllocator};
 
 /// Keeps the lock, which every slow path writes, off the lines that every look-up reads.
 #[repr(align(64))]
@@ -42,6 +44,11 @@ pub(in crate::pool) struct Shared {
     refs: AtomicUsize,
     /// It is the program's global allocator.
     pub(in crate::pool) is_global: AtomicBool,
+    /// A copy for those that would rather not take the lock to find that there are none.
+    has_waiters: AtomicBool,
+    #[cfg(all(feature = "std", not(loom)))]
+    pub(super) built: std::time::Instant,
+    pub(super) membership: Membership,
     id: PoolId,
     /// The side tables, as the state sees them.
     staged: Staged,
@@ -87,9 +94,11 @@ impl Shared {
                     Slabs::new(own, slab_index, slab_writer),
                     config.bin_budget,
                 ),
-                caches: Caches::new(id.tag()),
+                caches: Caches::new(id.tag(), config.cache_ration),
                 fences: Fences::new(own),
+                waiters: Waiters::new(own),
                 held: Held::new(own, config.limit),
+                trimming: Trimming::default(),
             };
             Self {
                 // SAFETY: a pool for one thread is not `Send`, nor is anything that it hands out.
@@ -104,6 +113,10 @@ impl Shared {
                 handles: AtomicUsize::new(1),
                 refs: AtomicUsize::new(1),
                 is_global: AtomicBool::new(false),
+                has_waiters: AtomicBool::new(false),
+                #[cfg(all(feature = "std", not(loom)))]
+                built: std::time::Instant::now(),
+                membership: Membership::default(),
                 id,
                 staged,
             }
@@ -224,9 +237,44 @@ impl Shared {
         self.slabs.find(ptr.addr().get(), |slab| Block::untrack_raw(slab, ptr))
     }
 
+    /// Relaxed will do: whoever must not miss a waiter has held the lock since that one joined.
+    #[inline]
+    pub(super) fn has_waiters(&self) -> bool {
+        self.has_waiters.load(Relaxed)
+    }
+
+    /// After a waiter has joined or left.
+    pub(super) fn count_waiters(&self, state: &mut State) {
+        state.status.set_has_waiters(state.waiters.len() > 0);
+        self.has_waiters.store(state.waiters.len() > 0, Relaxed);
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        self.backend().terms()
+    }
+
+    /// Lets the other users of its backends ask it to make way. The caller has a handle.
+    pub(super) fn join_neighbours(&self, terms: &Terms) {
+        let allowances = terms.limits.allowances.and(terms.source_allowances);
+        if !allowances.is_empty() {
+            let any_thread = terms.limits.any_thread && !self.config.is_local;
+            // SAFETY: the record does not move, and the pool leaves before it loses its last handle.
+            // Any thread may call a pool that is not for one thread.
+            unsafe { self.membership.join(self, allowances, any_thread) }
+        }
+    }
+
+    /// Fails if the pool can never hold `bytes`, with `kind` where a backend is the cause.
+    pub(in crate::pool) fn admit(&self, bytes: usize, kind: ErrorKind) -> Result<(), Error> {
+        self.config.admit(bytes)?;
+        self.terms().admit(bytes, kind)
+    }
+
     pub(in crate::pool) fn stats(&self) -> PoolStats {
-        let mut stats = self.lock().stats();
+        let mut stats = self.lock().stats(self.config.ceiling);
         stats.side_table_bytes += size_of::<Self>();
+        stats.largest_available_bytes =
+            stats.largest_available_bytes.min(self.config.largest_block);
         stats
     }
 

@@ -26,7 +26,7 @@ impl<'a> Update<'a> {
         mut waits: u64,
     ) -> Result<Self, Error> {
         let mut backoff = Backoff::default();
-        while segment.is_updating.swap(true, Acquire) {
+        while segment.is_updating.compare_exchange(false, true, Acquire, Relaxed).is_err() {
             let why = "the segment is being registered, perhaps by this very call";
             waits = waits.checked_sub(1).ok_or_else(|| Error::new(ErrorKind::Busy, why))?;
             backoff.wait();

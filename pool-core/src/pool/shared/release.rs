@@ -2,7 +2,6 @@
 
 use super::backend_call::BackendCall;
 use super::pool::Shared;
-use crate::pool::bucket::LocalBins;
 use crate::pool::records::{List, Mapping, Rec};
 use crate::pool::segments::Segments;
 use crate::sync::atomic::Ordering::Relaxed;
@@ -96,38 +95,10 @@ impl Shared {
         let _ = self.release_where(Segments::is_due);
     }
 
-    /// Takes back the central blocks, the calling thread's, and those of the handle it is using.
-    pub(super) fn reclaim(&self, cache: Option<&LocalBins>) {
-        self.lock().reclaim(self.this_thread(), cache);
-    }
-
-    pub(in crate::pool) fn trim(&self) -> Result<usize, Error> {
-        self.poll_fences();
-        self.reclaim(None);
-        self.release_all_idle()
-    }
-
-    /// Trims down to the idle limit, once it is passed by more than a segment. That margin keeps a
-    /// pool whose use hovers at the limit from releasing and acquiring the same segment in turn.
-    pub(super) fn trim_excess(&self) {
-        let limit = self.config.idle_limit;
-        if self.lock().segments.should_trim(limit) {
-            let released = self.release_where(|segments, _| segments.idle() > limit);
-            event!(debug, "the pool was over its idle limit, and released {released:?} bytes");
-            self.lock().segments.tolerate(limit);
-        }
-    }
-
     /// A mark for [`roll_back`](Self::roll_back).
     #[inline]
     pub(in crate::pool) fn growths(&self) -> usize {
         self.growths.load(Relaxed)
-    }
-
-    /// After a failed operation: releases the mappings that it added, which are idle again.
-    pub(in crate::pool) fn roll_back(&self, cache: Option<&LocalBins>, growths_before: usize) {
-        self.reclaim(cache);
-        let _ = self.release_where(|_, mapping| mapping.number.get() >= growths_before);
     }
 
     /// Deregisters a mapping that is in hand, and says whether the source then took it back.

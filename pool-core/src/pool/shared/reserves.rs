@@ -1,6 +1,7 @@
 //! Takes blocks from a reserve, and grows it.
 
 use super::pool::Shared;
+use crate::heap::{GRANULE, MAX_BLOCKS};
 use crate::pool::records::{Block, Geometry, RESERVED, Rec};
 use crate::pool::segments::Need;
 use crate::{Error, ErrorKind};
@@ -16,6 +17,16 @@ pub(in crate::pool) struct ReserveShape {
     pub(in crate::pool) align: usize,
     pub(in crate::pool) step: usize,
     pub(in crate::pool) max: usize,
+}
+
+impl ReserveShape {
+    /// A whole slab. If it can, it ends on the heap's granule, so that the next follows with no gap.
+    fn slab(&self) -> Geometry {
+        let slab = Geometry::within(SLAB_BYTES, self.stride, self.align);
+        let unit = GRANULE >> self.stride.trailing_zeros().min(GRANULE.ilog2());
+        let blocks = (slab.blocks / unit * unit).max(unit);
+        if self.stride <= (1 << 31) / blocks { Geometry { blocks, ..slab } } else { slab }
+    }
 }
 
 impl Shared {
@@ -65,8 +76,12 @@ impl Shared {
     /// Tries to make `wanted` blocks free.
     #[cold]
     fn restock(&self, shape: &ReserveShape, wanted: usize) -> Result<(), Error> {
-        self.poll_before_growing();
-        let (total, free) = self.reserve_counts(shape.index);
+        let counts = || self.reserve_counts(shape.index);
+        while counts().1 < wanted && self.poll_before_growing() > 0 {}
+        if wanted.saturating_sub(counts().1) > shape.max - counts().0 {
+            self.poll_fences();
+        }
+        let (total, free) = counts();
         let short = wanted.saturating_sub(free);
         if short > shape.max - total {
             return Err(Error::new(ErrorKind::Exhausted, "the reserve has too few free blocks")
@@ -79,13 +94,46 @@ impl Shared {
         self.grow_reserve(shape, total + short, total.saturating_add(steps).min(shape.max))
     }
 
-    /// Grows to `target` blocks, or to `least` if that is all there is room for, or not at all.
-    pub(in crate::pool) fn grow_reserve(
+    /// Gives a new reserve its first `count` blocks, or fails before it maps anything if it can tell
+    /// that they will not fit.
+    pub(in crate::pool) fn fill_new_reserve(
         &self,
         shape: &ReserveShape,
-        least: usize,
-        target: usize,
+        count: usize,
     ) -> Result<(), Error> {
+        let bytes = shape.stride.saturating_mul(count);
+        if count / shape.slab().blocks > MAX_BLOCKS {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                "the reserve needs more slabs than a pool has",
+            )
+            .with_request(bytes)
+            .with_count_limit("the number of slabs", MAX_BLOCKS));
+        }
+        self.admit(bytes, ErrorKind::Exhausted)?;
+        let used = || self.lock().segments.used();
+        // Under a tight limit, the ends of the segments that it has could be what is missing.
+        if bytes
+            > (self.config.ceiling - self.config.ceiling / 8)
+                .saturating_sub(self.lock().held.bytes())
+        {
+            let _ = self.trim();
+            if bytes > self.config.limit - used() {
+                return Err(Error::new(
+                    ErrorKind::Exhausted,
+                    "the pool has no room for the reserve",
+                )
+                .with_request(bytes)
+                .with_limit("the pool's limit", self.config.limit)
+                .with_usage(used())
+                .with_cure("free buffers, or raise the limit"));
+            }
+        }
+        self.grow_reserve(shape, count, count)
+    }
+
+    /// Grows to `target` blocks, or to `least` if that is all there is room for, or not at all.
+    fn grow_reserve(&self, shape: &ReserveShape, least: usize, target: usize) -> Result<(), Error> {
         let ((total, _), growths) = (self.reserve_counts(shape.index), self.growths());
         let Err(error) = self.fill_reserve(shape, target) else { return Ok(()) };
         let mut guard = self.lock();
@@ -101,10 +149,16 @@ impl Shared {
 
     fn fill_reserve(&self, shape: &ReserveShape, target: usize) -> Result<(), Error> {
         let ReserveShape { index, stride, align, .. } = *shape;
-        let full = Geometry::within(SLAB_BYTES, stride, align);
+        let full = shape.slab();
         while let missing @ 1.. = target.saturating_sub(self.reserve_counts(index).0) {
-            let need = Need { len: missing.min(full.blocks) * stride, least: stride, align };
-            self.obtain(None, need, &mut |state, _| {
+            let need = Need {
+                len: missing.saturating_mul(stride),
+                least: stride,
+                stride,
+                align,
+                is_exact: true,
+            };
+            self.obtain(None, need, &mut |state| {
                 // Counted again under the lock, since other threads may be adding blocks too.
                 let missing = target.saturating_sub(state.buckets.reserves().counts(index).0);
                 let slab = Geometry { blocks: missing.min(full.blocks), ..full };

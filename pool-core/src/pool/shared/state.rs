@@ -2,15 +2,20 @@
 //!
 //! Nothing here locks or calls a backend.
 
-use super::status::Status;
-use crate::Error;
+use super::status::{Life, Status};
 use crate::heap;
 use crate::lifecycle::Phase;
-use crate::pool::bucket::{Buckets, Caches, LocalBins, Owner};
+use crate::pool::bucket::{Buckets, Caches, LocalBins};
 use crate::pool::fences::{FenceRecord, Fences, Waiting};
 use crate::pool::records::{Block, HEAP, RESERVED, Rec, is_valid, poison};
-use crate::pool::segments::{Held, Segments};
+use crate::pool::segments::{Held, Plan, Segments, Trimming};
 use crate::pool::stats::PoolStats;
+use crate::pool::waiters::Waiters;
+use crate::tables::TableBox;
+use crate::{Error, Fence};
+
+/// How many allocations may take the lock between two upkeeps.
+const UPKEEP_EVERY: u64 = 1024;
 
 /// Each part has private fields, and takes the parts below it by `&mut`.
 #[repr(C)]
@@ -20,17 +25,36 @@ pub(super) struct State {
     pub(super) buckets: Buckets,
     pub(super) caches: Caches,
     pub(super) fences: Fences,
+    pub(super) waiters: Waiters,
     pub(super) held: Held,
+    pub(super) trimming: Trimming,
 }
 
 impl State {
     /// Whether an allocation has nothing to see to but itself.
     #[inline(always)]
     pub(super) fn is_routine(&self) -> bool {
-        self.status.phase() == Phase::Running
-            && !self.caches.wants_spare()
-            && !self.segments.has_excess()
-            && !self.fences.is_poll_due()
+        !self.status.is_upkeep_due() && !self.segments.has_excess()
+    }
+
+    /// Lets allocations take the usual path again, unless something keeps them from it.
+    pub(super) fn schedule_upkeep(&mut self) {
+        let is_special = self.status.phase() != Phase::Running
+            || self.caches.are_rationed()
+            || self.fences.is_poll_due();
+        self.status.schedule_upkeep(if is_special { 0 } else { UPKEEP_EVERY });
+    }
+
+    /// The caller's cache, if it is open. One that was closed is emptied first, which may open it.
+    #[inline(always)]
+    fn if_open<'a>(&mut self, cache: Option<&'a LocalBins>) -> Option<&'a LocalBins> {
+        cache.filter(|cache| cache.is_open() || self.reopen(cache))
+    }
+
+    #[cold]
+    fn reopen(&mut self, cache: &LocalBins) -> bool {
+        self.flush(cache);
+        cache.is_open()
     }
 
     /// The usual case of [`take`](Self::take), which needs no new record. It checks the request.
@@ -42,6 +66,7 @@ impl State {
         align: usize,
         cache: Option<&LocalBins>,
     ) -> Option<Block> {
+        let cache = self.if_open(cache);
         if !self.is_routine() {
             None
         } else if class == HEAP {
@@ -61,14 +86,57 @@ impl State {
         align: usize,
         cache: Option<&LocalBins>,
     ) -> Result<Option<Block>, Error> {
-        if class == HEAP {
-            self.segments.reserve()?;
-            return Ok(self.take_from_heap(size, align));
+        let cache = self.if_open(cache);
+        if class != HEAP {
+            cache
+                .inspect(|cache| self.caches.grant(cache, class, self.buckets.bin_capacity(class)));
+            let taken = self.buckets.take(class, cache, &mut self.segments)?;
+            if let Some((entry, cached)) = taken {
+                self.status.count_allocation(size, cached);
+                return Ok(Some(Block::in_slab(entry, class, size, align)));
+            } else if !self.segments.is_scarce() {
+                return Ok(None);
+            }
         }
-        Ok(self.buckets.take(class, cache, &mut self.segments)?.map(|(entry, cached)| {
-            self.status.count_allocation(size, cached);
-            Block::in_slab(entry, class, size, align)
+        // With no room for a slab there may still be some for one block, or a free larger one.
+        self.segments.reserve()?;
+        Ok(self.take_from_heap(size, align).or_else(|| {
+            let (entry, class) = self.buckets.take_larger(class, align)?;
+            self.status.count_allocation(size, 0);
+            Some(Block::in_slab(entry, class, size, align))
         }))
+    }
+
+    /// A heap block at the start of a hole of `room` bytes, if there is one.
+    pub(super) fn take_with_room(
+        &mut self,
+        size: usize,
+        align: usize,
+        room: usize,
+    ) -> Result<Option<Block>, Error> {
+        self.segments.reserve()?;
+        let Some(mut block) = self.take_from_heap(room, align) else { return Ok(None) };
+        if self.resize(&mut block, size, HEAP) {
+            return Ok(Some(block));
+        }
+        self.put_in_heap(block);
+        Ok(None)
+    }
+
+    /// Runs `take` as the last resort: with no block left on a stack, and every hole considered.
+    pub(super) fn scarcely<T>(&mut self, take: &mut (impl FnMut(&mut Self) -> T + ?Sized)) -> T {
+        if self.caches.are_wanted() {
+            self.unstack();
+        }
+        self.segments.set_scarce(true);
+        let taken = take(self);
+        self.segments.set_scarce(false);
+        taken
+    }
+
+    /// Whether the limit has room for `plan`, once the idle mappings have gone.
+    pub(super) fn could_fit(&self, plan: Plan) -> bool {
+        self.held.has_room(plan, self.segments.idle())
     }
 
     #[inline(always)]
@@ -86,6 +154,7 @@ impl State {
             block = unfenced.unpacked();
         }
         let Some(entry) = block.entry() else { return self.put_in_heap(block) };
+        let cache = self.if_open(cache);
         let cached = self.buckets.put(block.class(), entry, cache, &mut self.segments);
         self.status.count_free(block.size(), cached);
     }
@@ -96,7 +165,7 @@ impl State {
         let is_plain = block.class() == HEAP
             && !block.header().has_fences()
             && block.segment().mapping().users.get() > 1
-            && !self.segments.is_ending();
+            && !self.status.watches_frees();
         if !is_plain {
             return Err(block);
         }
@@ -127,9 +196,20 @@ impl State {
         resized
     }
 
-    /// Ends a fence that has completed.
-    pub(super) fn lift(&mut self, record: Rec<FenceRecord>, is_host: bool) {
-        match self.fences.lift(record, &mut self.segments) {
+    pub(super) fn add_fence(
+        &mut self,
+        fence: &mut Option<TableBox<dyn Fence>>,
+    ) -> Result<Rec<FenceRecord>, Error> {
+        let record = self.fences.add(fence)?;
+        if self.fences.is_poll_due() {
+            self.status.schedule_upkeep(0);
+        }
+        Ok(record)
+    }
+
+    /// Takes back a polled fence, and frees what it held up if it has completed.
+    pub(super) fn answer(&mut self, record: Rec<FenceRecord>, is_host: bool) {
+        match self.fences.answer(record, &mut self.segments) {
             // If the block has another fence, this parks it again.
             Some(Waiting::Parked(block)) => {
                 poison::mark(is_host, block.ptr().as_ptr(), block.size(), false);
@@ -142,17 +222,24 @@ impl State {
         }
     }
 
-    /// Empties a cache that no other thread is using.
+    /// Empties a cache that no other thread is using, and opens it if it may be.
     pub(super) fn flush(&mut self, cache: &LocalBins) {
-        self.status.count_flush(self.buckets.flush(cache, &mut self.segments));
+        if self.status.life() == Life::Ended {
+            return;
+        }
+        if cache.may_have_blocks() {
+            self.status.count_flush(self.buckets.flush(cache, &mut self.segments));
+        }
+        self.caches.reopen(cache);
     }
 
-    /// Takes back the central blocks, those of `owner`'s caches, and those of `cache`.
-    pub(super) fn reclaim(&mut self, owner: Option<Owner>, cache: Option<&LocalBins>) {
-        if let Some(owner) = owner {
-            self.caches.of(owner).for_each(|own| self.flush(&own));
-        }
-        cache.into_iter().for_each(|cache| self.flush(cache));
+    /// Takes the blocks of another thread's cache, which was closed before a heavy barrier.
+    pub(super) fn steal(&mut self, cache: &LocalBins) {
+        self.status.count_flush(self.buckets.steal(cache, &mut self.segments));
+    }
+
+    /// Returns the blocks in the central stacks to their slabs.
+    pub(super) fn unstack(&mut self) {
         self.buckets.unstack(&mut self.segments);
     }
 
@@ -173,17 +260,33 @@ impl State {
         self.status.total(self.caches.tally()).blocks
     }
 
-    pub(super) fn stats(&self) -> PoolStats {
-        let mut stats = PoolStats::default();
+    /// The sizes asked for, over the live blocks. A block that moves between two caches while they
+    /// are read can make the sum negative.
+    pub(super) fn requested(&self) -> usize {
+        Some(self.status.total(self.caches.counts()).requested)
+            .filter(|&sum| sum <= self.held.bytes())
+            .unwrap_or(0)
+    }
+
+    pub(super) fn live_or_reserved(&self) -> usize {
+        self.requested() + self.buckets.reserved_free_bytes()
+    }
+
+    /// `ceiling` is the most that the backends could hold.
+    pub(super) fn stats(&self, ceiling: usize) -> PoolStats {
+        let (mut stats, cached) = (PoolStats::default(), self.caches.tally());
         self.segments.report(&mut stats);
         self.buckets.report(&mut stats);
-        self.caches.report(&mut stats);
         self.fences.report(&mut stats);
         self.held.report(&mut stats);
-        let total = self.status.total(self.caches.tally());
-        // A block that moves between two caches while they are read can make the sum negative.
-        stats.requested_bytes =
-            if total.requested > stats.held_bytes { 0 } else { total.requested };
+        let total = self.status.total(cached);
+        stats.side_table_bytes += self.caches.bytes() + self.waiters.bytes();
+        stats.requested_bytes = self.requested();
+        stats.thread_cache_bytes = cached.block_bytes;
+        let not_live = cached.block_bytes + stats.slab_free_bytes + stats.fenced_bytes;
+        stats.live_bytes = self.segments.used().saturating_sub(not_live);
+        let room = ceiling.saturating_sub(stats.held_bytes - stats.idle_bytes);
+        stats.largest_available_bytes = self.segments.largest_hole().max(room);
         stats.live_blocks = total.blocks;
         stats.allocations = total.allocations;
         stats.frees = total.allocations.saturating_sub(total.blocks as u64);
@@ -196,5 +299,6 @@ impl State {
         self.buckets.check();
         self.caches.check();
         self.fences.check();
+        self.waiters.check();
     }
 }

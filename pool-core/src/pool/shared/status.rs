@@ -21,14 +21,18 @@ pub(super) enum Life {
 pub(super) struct Status {
     /// Blocks that are live or in a thread's cache.
     out: usize,
-    /// Threads that are in a source, a registrar or a fence, and will take the lock again.
-    calls: usize,
-    /// Those that no cache has counted.
-    allocations: u64,
     phase: Phase,
     life: Life,
+    /// It is orphaned or has waiters, so each free has more to see to.
+    watches_frees: bool,
+    /// Those that no cache has counted.
+    allocations: u64,
+    /// Threads that are in a source, a registrar or a fence, and will take the lock again.
+    calls: usize,
     /// The bytes that no cache has counted. It wraps, as their counts do.
     requested: usize,
+    /// From this count of allocations, each leaves the usual path until the upkeep is done.
+    upkeep_at: u64,
 }
 
 impl Status {
@@ -43,6 +47,34 @@ impl Status {
     pub(super) fn count_free(&mut self, size: usize, cached: isize) {
         self.out = self.out.wrapping_add_signed(cached - 1);
         self.requested = self.requested.wrapping_sub(size);
+        // A cache that spills has seen many frees, which may have left segments idle.
+        if cached < 0 {
+            self.upkeep_at = self.upkeep_at.saturating_sub(16);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_upkeep_due(&self) -> bool {
+        self.allocations >= self.upkeep_at
+    }
+
+    /// The upkeep is due after `allocations` more.
+    pub(super) fn schedule_upkeep(&mut self, allocations: u64) {
+        self.upkeep_at = self.allocations + allocations;
+    }
+
+    #[cfg(not(all(feature = "std", not(loom))))]
+    pub(super) fn allocations(&self) -> u64 {
+        self.allocations
+    }
+
+    #[inline(always)]
+    pub(super) fn watches_frees(&self) -> bool {
+        self.watches_frees
+    }
+
+    pub(super) fn set_has_waiters(&mut self, has_waiters: bool) {
+        self.watches_frees = has_waiters || self.life == Life::Orphaned;
     }
 
     pub(super) fn count_resize(&mut self, from: usize, to: usize) {
@@ -63,6 +95,7 @@ impl Status {
     pub(super) fn total(&self, caches: Tally) -> Tally {
         Tally {
             blocks: self.out.saturating_sub(caches.blocks),
+            block_bytes: 0,
             allocations: self.allocations + caches.allocations,
             requested: self.requested.wrapping_add(caches.requested),
         }
@@ -83,6 +116,7 @@ impl Status {
 
     pub(super) fn set_phase(&mut self, phase: Phase) {
         self.phase = phase;
+        self.schedule_upkeep(0);
     }
 
     #[inline(always)]
@@ -92,5 +126,6 @@ impl Status {
 
     pub(super) fn set_life(&mut self, life: Life) {
         self.life = life;
+        self.watches_frees = life == Life::Orphaned;
     }
 }
