@@ -3,6 +3,7 @@
 use crate::{Error, ErrorKind};
 
 /// Shared bytes that break the protocol, and how. It is small, for the hot paths.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Damage(pub &'static str);
 

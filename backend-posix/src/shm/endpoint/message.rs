@@ -14,31 +14,31 @@ macro_rules! reading_methods {
         /// The length in bytes.
         #[inline]
         pub fn len(&self) -> usize {
-            self.0.bytes().len()
+            self.inner.bytes().len()
         }
 
         /// Whether the length is zero.
         #[inline]
         pub fn is_empty(&self) -> bool {
-            self.0.bytes().is_empty()
+            self.inner.bytes().is_empty()
         }
 
         /// The first byte.
         #[inline]
         pub fn as_ptr(&self) -> *const u8 {
-            self.0.bytes().as_ptr().as_ptr()
+            self.inner.bytes().as_ptr().as_ptr()
         }
 
         /// Fills `to` with the bytes at `offset`, or fails if there are too few.
         #[inline]
         pub fn copy_to_slice(&self, offset: usize, to: &mut [u8]) -> Result<(), Error> {
-            self.0.bytes().range(offset, to.len()).map(|from| from.read(to))
+            self.inner.bytes().range(offset, to.len()).map(|from| from.read(to))
         }
 
         /// Copies the bytes into a new vector.
         pub fn to_vec(&self) -> Vec<u8> {
             let mut vec = Vec::with_capacity(self.len());
-            self.0.bytes().append_to(&mut vec);
+            self.inner.bytes().append_to(&mut vec);
             vec
         }
     };
@@ -49,13 +49,13 @@ macro_rules! writing_methods {
         /// The first byte, for writing.
         #[inline]
         pub fn as_mut_ptr(&mut self) -> *mut u8 {
-            self.0.bytes().as_ptr().as_ptr()
+            self.inner.bytes().as_ptr().as_ptr()
         }
 
         /// Overwrites the bytes at `offset`, or fails if there are too few.
         #[inline]
         pub fn write_at(&mut self, offset: usize, from: &[u8]) -> Result<(), Error> {
-            self.0.bytes().range(offset, from.len()).map(|to| to.write(from))
+            self.inner.bytes().range(offset, from.len()).map(|to| to.write(from))
         }
     };
 }
@@ -70,7 +70,7 @@ macro_rules! deref_if_trusted {
             fn deref(&self) -> &[u8] {
                 // SAFETY: the bytes are initialised, and `self` keeps them mapped. The caller of
                 // `Region::trust_peers` vouched that no peer writes them meanwhile.
-                unsafe { std::slice::from_raw_parts(self.as_ptr(), self.0.bytes().len()) }
+                unsafe { std::slice::from_raw_parts(self.as_ptr(), self.inner.bytes().len()) }
             }
         }
     };
@@ -82,7 +82,9 @@ macro_rules! deref_if_trusted {
             fn deref_mut(&mut self) -> &mut [u8] {
                 // SAFETY: the protocol gives these mapped bytes to `self` alone, and peers are trusted
                 // to keep to it.
-                unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr(), self.0.bytes().len()) }
+                unsafe {
+                    std::slice::from_raw_parts_mut(self.as_mut_ptr(), self.inner.bytes().len())
+                }
             }
         }
     };
@@ -91,40 +93,42 @@ macro_rules! deref_if_trusted {
 /// A whole message, to be read before the endpoint is used again.
 ///
 /// Unless it came in pieces it is still in the sender's memory, so reading it is its only copy.
-#[repr(transparent)]
-pub struct Message<'a, M = Shared>(protocol::Message<'a, Attachment>, PhantomData<fn() -> M>);
+pub struct Message<'a, M = Shared> {
+    inner: protocol::Message<'a, Attachment>,
+    memory: PhantomData<fn() -> M>,
+}
 
 impl<'a, M> Message<'a, M> {
     reading_methods!();
 
     #[inline(always)]
     pub(super) fn new(inner: protocol::Message<'a, Attachment>) -> Self {
-        Self(inner, PhantomData)
+        Self { inner, memory: PhantomData }
     }
 
     /// Who sent it.
     #[inline]
     pub fn sender(&self) -> PeerId {
-        self.0.sender()
+        self.inner.sender()
     }
 
     /// Its tag.
     #[inline]
     pub fn tag(&self) -> u8 {
-        self.0.tag()
+        self.inner.tag()
     }
 
     /// Replaces the contents of `vec` with the message. One that came in pieces has been copied out
     /// already, so it trades allocations with `vec` instead.
     #[inline(always)]
     pub fn move_into(self, vec: &mut Vec<u8>) {
-        self.0.move_into(vec);
+        self.inner.move_into(vec);
     }
 
     /// Keeps a buffer that was [handed over](super::Sender::hand_over). Any other message comes back.
     #[inline]
     pub fn into_loan(self) -> Result<Loan<M>, Self> {
-        self.0.into_loan().map(|loan| Loan(loan, PhantomData)).map_err(Self::new)
+        self.inner.into_loan().map(|inner| Loan { inner, memory: PhantomData }).map_err(Self::new)
     }
 }
 
@@ -132,7 +136,7 @@ deref_if_trusted!(Message<'_, Host>);
 
 impl<M> fmt::Debug for Message<'_, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.inner.fmt(f)
     }
 }
 
@@ -140,7 +144,10 @@ impl<M> fmt::Debug for Message<'_, M> {
 ///
 /// It stays valid if its owner dies, and may outlive the endpoint or go to another thread. Dropping
 /// it returns it, which cannot fail or block.
-pub struct Loan<M = Shared>(protocol::Loan<Attachment>, PhantomData<fn() -> M>);
+pub struct Loan<M = Shared> {
+    inner: protocol::Loan<Attachment>,
+    memory: PhantomData<fn() -> M>,
+}
 
 impl<M> Loan<M> {
     reading_methods!();
@@ -157,14 +164,17 @@ impl<M> Drop for Loan<M> {
 
 impl<M> fmt::Debug for Loan<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.inner.fmt(f)
     }
 }
 
 /// Shared memory in which to build a message, so that sending it copies nothing.
 ///
 /// It holds whatever was last sent in it. Dropping it gives it back unsent.
-pub struct Fragment<M = Shared>(protocol::Fragment<Attachment>, PhantomData<fn() -> M>);
+pub struct Fragment<M = Shared> {
+    inner: protocol::Fragment<Attachment>,
+    memory: PhantomData<fn() -> M>,
+}
 
 impl<M> Fragment<M> {
     reading_methods!();
@@ -172,17 +182,17 @@ impl<M> Fragment<M> {
 
     #[inline]
     pub(super) fn new(inner: protocol::Fragment<Attachment>) -> Self {
-        Self(inner, PhantomData)
+        Self { inner, memory: PhantomData }
     }
 
     #[inline]
     pub(super) fn inner_mut(&mut self) -> &mut protocol::Fragment<Attachment> {
-        &mut self.0
+        &mut self.inner
     }
 
     /// Shortens the message to `len` bytes, if it is longer.
     pub fn truncate(&mut self, len: usize) {
-        self.0.truncate(len);
+        self.inner.truncate(len);
     }
 }
 
@@ -196,6 +206,6 @@ impl<M> Drop for Fragment<M> {
 
 impl<M> fmt::Debug for Fragment<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.inner.fmt(f)
     }
 }

@@ -20,8 +20,12 @@ use crate::shm::region::Attachment;
 /// A send that fails has sent nothing. It fails with [`WouldBlock`](pinpool_core::ErrorKind::WouldBlock) if
 /// there is no room now, and with [`PeerGone`](pinpool_core::ErrorKind::PeerGone) if the peer is known to have
 /// died or left, or has been removed.
-#[repr(transparent)]
-pub struct Sender<M = Shared>(protocol::Sender<Attachment>, PhantomData<fn() -> M>);
+// The layout is no public promise.
+#[cfg_attr(not(doc), repr(transparent))]
+pub struct Sender<M = Shared> {
+    inner: protocol::Sender<Attachment>,
+    memory: PhantomData<fn() -> M>,
+}
 
 impl<M> Sender<M> {
     #[inline(always)]
@@ -39,27 +43,27 @@ impl<M> Sender<M> {
     /// This endpoint's id, by which peers send to it.
     #[inline]
     pub fn id(&self) -> PeerId {
-        self.0.id()
+        self.inner.id()
     }
 
     /// Sends a copy of `bytes`. What does not fit in the ring joins the peer's pending queue, which
     /// [`progress`](super::Endpoint::progress) drains. Only queueing allocates.
     #[inline]
     pub fn send(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> Result<(), Error> {
-        self.0.send(peer, tag, bytes)
+        self.inner.send(peer, tag, bytes)
     }
 
     /// [`send`](Self::send), but it fails rather than join the queue. Only the rest of a long
     /// message whose first pieces have gone is queued.
     #[inline]
     pub fn try_send(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> Result<(), Error> {
-        self.0.try_send(peer, tag, bytes)
+        self.inner.try_send(peer, tag, bytes)
     }
 
     /// [`send`](Self::send)s `parts`, end to end, as one message.
     #[inline]
     pub fn send_vectored(&mut self, peer: PeerId, tag: u8, parts: &[&[u8]]) -> Result<(), Error> {
-        self.0.send_vectored(peer, tag, parts)
+        self.inner.send_vectored(peer, tag, parts)
     }
 
     /// Sends bytes that the endpoint keeps until they have gone, so that the queue copies nothing.
@@ -75,20 +79,20 @@ impl<M> Sender<M> {
         bytes: T,
         done: impl FnOnce(T, Result<(), Error>) + Send + 'static,
     ) -> Result<(), Refused<T>> {
-        self.0.send_owned(peer, tag, bytes, done)
+        self.inner.send_owned(peer, tag, bytes, done)
     }
 
     /// Takes a fragment of `len` bytes, at most the largest, to fill in place. It may claim chunks.
     #[inline]
     pub fn fragment(&mut self, len: usize) -> Result<Fragment<M>, Error> {
-        self.0.fragment(len).map(Fragment::new)
+        self.inner.fragment(len).map(Fragment::new)
     }
 
     /// Takes a [`fragment`](Self::fragment), and copies `parts` into it behind `header` bytes that
     /// are left for the caller to write.
     #[inline]
     pub fn gather(&mut self, header: usize, parts: &[&[u8]]) -> Result<Fragment<M>, Error> {
-        self.0.gather(header, parts).map(Fragment::new)
+        self.inner.gather(header, parts).map(Fragment::new)
     }
 
     /// Sends one of this endpoint's fragments with no copy, or queues it.
@@ -99,7 +103,7 @@ impl<M> Sender<M> {
         tag: u8,
         mut fragment: Fragment<M>,
     ) -> Result<(), Refused<Fragment<M>>> {
-        let outcome = self.0.send_fragment(peer, tag, fragment.inner_mut());
+        let outcome = self.inner.send_fragment(peer, tag, fragment.inner_mut());
         outcome.map_err(|error| Refused { error, value: fragment })
     }
 
@@ -137,18 +141,18 @@ impl<M> Sender<M> {
         buffer: Buffer<K, B>,
         done: impl FnOnce(Result<Buffer<K, B>, Error>) + Send + 'static,
     ) -> Result<(), Refused<Buffer<K, B>>> {
-        self.0.hand_over_then(peer, tag, buffer, done)
+        self.inner.hand_over_then(peer, tag, buffer, done)
     }
 
     /// How many sends wait in the queue for `peer`.
     #[inline]
     pub fn pending(&self, peer: PeerId) -> usize {
-        self.0.pending(peer)
+        self.inner.pending(peer)
     }
 }
 
 impl<M> fmt::Debug for Sender<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.inner.fmt(f)
     }
 }
