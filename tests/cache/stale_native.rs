@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{ptr, thread};
 
-use pinpool::cache::{self, Cache};
+use pinpool::cache::{self, Cache, Span};
 
 use crate::rig::*;
 
@@ -18,6 +18,9 @@ fn rounds() -> usize {
 ///
 /// Two threads share each address, and it belongs to whichever has mapped it. So one often has it
 /// again while the other is still inside `munmap`.
+///
+/// A round counts only if its range was cached. On a busy machine many are not, since a wait for
+/// another thread's event runs out.
 pub fn churn<K>(
     cache: &Cache<K>,
     device: &impl Device<K>,
@@ -25,6 +28,7 @@ pub fn churn<K>(
     leaving: impl Fn(*const u8, usize) + Sync,
 ) -> usize {
     let (len, corrupt, begun) = (4 * page(), AtomicUsize::new(0), AtomicUsize::new(0));
+    let cached = AtomicUsize::new(0);
     let work = |home: *mut u8, spare: *mut u8| {
         let transfer = |skip: usize| {
             let reached = device.reaches(cache, home.wrapping_add(skip), len - 2 * skip);
@@ -34,11 +38,13 @@ pub fn churn<K>(
             let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
             assert_eq!(unsafe { libc::mremap(from.cast(), len, len, flags, to) }, to.cast());
         };
-        while begun.fetch_add(1, Relaxed) < rounds {
+        while cached.load(Relaxed) < rounds && begun.fetch_add(1, Relaxed) < 50 * rounds {
             while !try_map(home, len, ANON | libc::MAP_FIXED_NOREPLACE, -1) {
                 thread::yield_now();
             }
             transfer(0);
+            let is_cached = cache.lookup(unsafe { Span::from_raw(home, len) }, LOCAL).is_some();
+            cached.fetch_add(is_cached.into(), Relaxed);
             let (one_page, change) =
                 (home.wrapping_add(page() * fastrand::usize(..4)), fastrand::u8(..8));
             if change < 3 {
