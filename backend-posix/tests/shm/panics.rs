@@ -22,7 +22,7 @@ fn a_send_whose_bytes_panic_keeps_its_place_in_line() {
         }
     }
     let (mut a, mut b) = pair(&region());
-    assert!(panics(|| a.send_owned(b.id(), 0, Flaky(0.into()), |_, _| ())));
+    assert!(panics(|| a.send_owned(b.id(), 0, Flaky(0.into()), |_, _| ()).is_ok()));
     a.send(b.id(), 0, b"second").unwrap();
     assert_eq!(next(&mut b).1, b"first");
     assert_eq!(next(&mut b).1, b"second");

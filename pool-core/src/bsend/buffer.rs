@@ -9,7 +9,7 @@ use core::fmt;
 use core::ptr::NonNull;
 
 use super::queue::Queue;
-use super::state::{Outcome, Pending, SendBufferStats, State};
+use super::state::{Opened, Outcome, Pending, SendBufferStats, State};
 use super::storage::{Headers, Registered, Registering, Storage};
 use crate::lifecycle::{Event, Layer, Lifecycle, Phase};
 use crate::source::BufferSource;
@@ -57,6 +57,7 @@ struct Inner<K: Send + Sync + 'static> {
 // SAFETY: the state keeps the attachment's readers apart from its one writer.
 unsafe impl<K: Send + Sync> Sync for Inner<K> {}
 
+#[allow(clippy::large_enum_variant, reason = "a send buffer has only one")]
 pub(super) enum Attachment<K: Send + Sync + 'static> {
     Memory {
         /// Divides the storage, in place of the queue. Declared first, to be dropped first.
@@ -163,11 +164,7 @@ impl<K: Send + Sync> SendBuffer<K> {
 
     /// [`State::open`], with a ticket that closes the message when it is dropped.
     #[inline]
-    pub(super) fn open(
-        &self,
-        len: usize,
-        any_hole: bool,
-    ) -> Result<Option<(Ticket<K>, Option<NonNull<u8>>)>, Error> {
+    pub(super) fn open(&self, len: usize, any_hole: bool) -> Opened<Ticket<K>> {
         let opened = self.state().open(len, any_hole)?;
         Ok(opened.map(|(pending, ptr)| (Ticket { buffer: self.clone(), pending }, ptr)))
     }

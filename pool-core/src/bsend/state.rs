@@ -63,6 +63,9 @@ pub(super) struct OpenFlush {
     left: usize,
 }
 
+/// A message with its address in the queue, if it has one there, or `None` for lack of room.
+pub(super) type Opened<T> = Result<Option<(T, Option<NonNull<u8>>)>, Error>;
+
 /// What it takes to [`close`](State::close) a pending message.
 pub(super) struct Pending {
     number: u64,
@@ -150,11 +153,7 @@ impl State {
     /// Counts a message as pending, unless the queue has no room for it. If it gets no address and
     /// is not empty, the caller takes its space from a pool, and has it [`charge`](Self::charge)d.
     #[inline]
-    pub(super) fn open(
-        &mut self,
-        len: usize,
-        any_hole: bool,
-    ) -> Result<Option<(Pending, Option<NonNull<u8>>)>, Error> {
+    pub(super) fn open(&mut self, len: usize, any_hole: bool) -> Opened<Pending> {
         self.admit(len)?;
         // Empty messages need no memory, so forgetting them could otherwise wrap the count.
         if self.stats.pending == usize::MAX {
