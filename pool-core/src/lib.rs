@@ -2,6 +2,7 @@
 //!
 //! Most programs depend on the `pinpool` crate, which re-exports this one beside the backends.
 #![no_std]
+#![deny(unsafe_code)]
 
 #[cfg(feature = "alloc")]
 extern crate alloc;
@@ -32,6 +33,7 @@ mod heap;
 pub mod lifecycle;
 mod memory;
 mod ordered;
+pub mod packet;
 mod pool;
 mod range_index;
 mod refused;

@@ -50,7 +50,7 @@ fn pool() -> (Pool<Key, Device>, Arc<AtomicUsize>) {
     (builder.build().unwrap(), count)
 }
 
-fn source() -> impl crate::Source<Memory = Device> {
+pub(crate) fn source() -> impl crate::Source<Memory = Device> {
     // Loom replays executions, so each must see the same addresses.
     let next = AtomicUsize::new(1 << 24);
     let acquire = move |len, _| {
@@ -62,13 +62,15 @@ fn source() -> impl crate::Source<Memory = Device> {
 }
 
 /// Runs `test` on a thread with more stack than loom's first one has.
-fn model(test: fn()) {
+pub(crate) fn model(test: fn()) {
     let mut builder = loom::model::Builder::new();
     (builder.preemption_bound, builder.max_branches) = (Some(2), 100_000);
     builder.check(move || spawn(test).join().unwrap());
 }
 
-fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
+pub(crate) fn spawn<T: Send + 'static>(
+    run: impl FnOnce() -> T + Send + 'static,
+) -> thread::JoinHandle<T> {
     thread::Builder::new().stack_size(1 << 17).spawn(run).unwrap()
 }
 

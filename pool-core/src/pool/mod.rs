@@ -18,7 +18,7 @@ mod config;
 mod fences;
 mod local;
 #[cfg(all(test, loom))]
-mod loom_tests;
+pub(crate) mod loom_tests;
 mod records;
 mod segments;
 mod shared;

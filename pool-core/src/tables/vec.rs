@@ -111,6 +111,24 @@ impl<T> TableVec<T> {
 }
 
 impl<T: Copy> TableVec<T> {
+    /// Appends as many of `items` as there is room for. Never allocates.
+    #[inline]
+    pub(crate) fn extend_within_capacity(&mut self, items: impl Iterator<Item = T>) {
+        // SAFETY: the spare capacity is this vector's own, and any bytes are a `MaybeUninit`.
+        let spare: &mut [core::mem::MaybeUninit<T>] = unsafe {
+            core::slice::from_raw_parts_mut(
+                self.ptr.add(self.len).cast().as_ptr(),
+                self.capacity - self.len,
+            )
+        };
+        self.len += spare.iter_mut().zip(items).map(|(slot, item)| _ = slot.write(item)).count();
+    }
+
+    #[inline]
+    pub(crate) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     /// Appends `item` if there is room, and says whether there was. Never allocates.
     #[inline]
     pub(crate) fn push_within_capacity(&mut self, item: T) -> bool {

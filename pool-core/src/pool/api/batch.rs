@@ -3,7 +3,7 @@
 use super::{Buffer, Pool, ThreadCache};
 use crate::pool::bucket::LocalBins;
 use crate::pool::local::fast_path;
-use crate::pool::records::{Block, DEFAULT_ALIGN, HEAP, RESERVED, Rec};
+use crate::pool::records::{Block, DEFAULT_ALIGN, RESERVED, Rec};
 use crate::pool::shared::Shared;
 use crate::{Error, Mode};
 
@@ -25,6 +25,7 @@ fn fill<K, M: Mode>(
 }
 
 /// Blocks of one pool that no cache takes, gathered to be freed under one lock.
+#[derive(Default)]
 struct Pending {
     blocks: [Option<Block>; 32],
     len: usize,
@@ -54,15 +55,36 @@ impl Drop for Pending {
     }
 }
 
+/// Frees each buffer into `handle`, or else into the calling thread's cache.
+#[inline(always)]
 fn free_all<K, M: Mode>(
     buffers: impl IntoIterator<Item = Buffer<K, M>>,
-    mut free: impl FnMut(Buffer<K, M>),
+    handle: Option<Rec<LocalBins>>,
 ) {
-    let mut pending = Pending { blocks: [const { None }; _], len: 0 };
+    #[inline(never)]
+    fn refused<M: Mode>(
+        block: Block,
+        handle: Option<Rec<LocalBins>>,
+        pending: &mut Option<Pending>,
+    ) {
+        let pool = Shared::of(block.pool());
+        let has_cache =
+            pool.config.bin_budget > 0 && (handle.is_some() || pool.this_thread().is_some());
+        match handle {
+            _ if block.class() >= RESERVED || !has_cache => {
+                pending.get_or_insert_default().push(block)
+            }
+            Some(_) => Shared::free_slow(block, handle),
+            None => fast_path::free::<M>(block),
+        }
+    }
+    let mut pending = None;
     for buffer in buffers {
-        match buffer.block.class() {
-            HEAP | RESERVED => pending.push(buffer.into_freed()),
-            _ => free(buffer),
+        let block = buffer.into_freed();
+        let cache = handle.or_else(|| fast_path::cache_for::<M>(&block));
+        if let Err(block) = fast_path::push_if_any::<M>(cache, block) {
+            core::hint::cold_path();
+            refused::<M>(block.unpacked(), handle, &mut pending);
         }
     }
 }
@@ -80,8 +102,9 @@ impl<K, M: Mode> Pool<K, M> {
 
     /// Frees `buffers`, which may be from any pool or reserve. Those that no cache takes share
     /// one hold of the lock, 32 at a time.
+    #[inline]
     pub fn free_batch(&self, buffers: impl IntoIterator<Item = Buffer<K, M>>) {
-        free_all(buffers, drop);
+        free_all(buffers, None);
     }
 }
 
@@ -99,7 +122,8 @@ impl<K, M: Mode> ThreadCache<K, M> {
     }
 
     /// As [`Pool::free_batch`].
+    #[inline]
     pub fn free_batch(&mut self, buffers: impl IntoIterator<Item = Buffer<K, M>>) {
-        free_all(buffers, |buffer| self.free(buffer));
+        free_all(buffers, Some(*self.cache));
     }
 }

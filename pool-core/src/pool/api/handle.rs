@@ -122,6 +122,10 @@ impl<K, M: Mode> Pool<K, M> {
         self.shared.check();
     }
 
+    pub(crate) fn side_tables(&self) -> crate::SideTables {
+        self.shared.tables
+    }
+
     /// Notes that it is the program's global allocator.
     #[cfg(feature = "global-allocator")]
     pub(crate) fn mark_global(&self) {

@@ -46,19 +46,19 @@ pub(super) mod cached {
     use crate::Memory;
     use crate::pool::bucket::{Hint, LocalBins};
     use crate::pool::local::{fast_path, thread_local};
-    use crate::pool::records::{Block, Link, Rec, poison};
+    use crate::pool::records::{Block, Rec, poison};
 
     /// Where a thread keeps its caches. A caller with a cheaper kind of thread-local storage than a
     /// shared library's can keep this there. It is valid on that thread for as long as it runs.
     #[doc(hidden)]
     #[derive(Clone, Copy, Debug)]
     #[repr(transparent)]
-    pub struct ThreadSlot(NonNull<Link<LocalBins>>);
+    pub struct ThreadSlot(NonNull<thread_local::Places>);
 
     impl ThreadSlot {
         #[inline(always)]
         pub fn current() -> Self {
-            Self(thread_local::slot())
+            Self(thread_local::places())
         }
     }
 
@@ -66,7 +66,7 @@ pub(super) mod cached {
         #[inline(always)]
         fn running_cache(&self, thread: ThreadSlot) -> Option<Rec<LocalBins>> {
             // SAFETY: a slot is not `Send`, and has no destructor, so it lasts as long as its thread.
-            let cache = unsafe { thread.0.as_ref() }.get()?;
+            let cache = unsafe { thread.0.as_ref() }[self.shared.id().place()].get()?;
             (cache.tag() == self.shared.tag()).then_some(cache)
         }
 

@@ -3,7 +3,9 @@
 use core::fmt;
 
 use super::{Buffer, Pool};
-use crate::pool::records::check_request;
+use crate::pool::bucket::{LocalBins, class_of_reserve};
+use crate::pool::local::fast_path;
+use crate::pool::records::{Block, Rec, check_request};
 use crate::pool::shared::{ReserveShape, Shared};
 use crate::{Error, ErrorKind, Host, Mode};
 
@@ -76,8 +78,9 @@ impl<K, M: Mode> ReserveBuilder<'_, K, M> {
                 .with_request(stride.saturating_mul(initial))
                 .with_limit("the pool's limit", limit));
         }
+        let index = pool.shared.open_reserve()?;
         let shape =
-            ReserveShape { index: pool.shared.open_reserve()?, size, stride, align, step, max };
+            ReserveShape { index, class: class_of_reserve(index), size, stride, align, step, max };
         let reserve = Reserve { pool: pool.clone(), shape };
         pool.shared.fill_new_reserve(&shape, initial)?;
         Ok(reserve)
@@ -86,9 +89,9 @@ impl<K, M: Mode> ReserveBuilder<'_, K, M> {
 
 /// Blocks of one exact size, with no rounding, that only this handle gives out.
 ///
-/// Its blocks skip the threads' caches, so every free one is within reach of every thread, and a
-/// data path that stays within the initial count never makes the pool grow. Each call takes the
-/// pool's lock once, batches too. Its memory goes back to the pool after the handle is dropped.
+/// Its free blocks are cached for each thread, as the pool's are, and taken back from the other
+/// threads before it grows or refuses. So a data path that stays within the initial count never
+/// makes the pool grow. Its memory goes back to the pool after the handle is dropped.
 ///
 /// ```
 /// # use pinpool_core::{Pool, source::BufferSource};
@@ -107,36 +110,85 @@ pub struct Reserve<K = (), M: Mode = Host> {
 
 impl<K, M: Mode> Reserve<K, M> {
     /// A buffer of the reserve's size. If none is free, the reserve grows by its step.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self) -> Result<Buffer<K, M>, Error> {
-        let mut slot = [None];
-        self.alloc_batch(&mut slot)?;
-        let [buffer] = slot;
-        Ok(buffer.expect("a batch fills every slot"))
+        let shared = &*self.pool.shared;
+        self.alloc_through(fast_path::cache_at_hand::<M>(shared), || {
+            fast_path::own_cache::<M>(shared)
+        })
+    }
+
+    /// Tries the cache `at_hand`, and then goes to the lock with the one that `find` gives.
+    #[inline(always)]
+    pub(super) fn alloc_through(
+        &self,
+        at_hand: Option<Rec<LocalBins>>,
+        find: impl FnOnce() -> Option<Rec<LocalBins>>,
+    ) -> Result<Buffer<K, M>, Error> {
+        #[inline(never)]
+        fn slow(
+            shared: &Shared,
+            shape: &ReserveShape,
+            cache: Option<Rec<LocalBins>>,
+        ) -> Result<Block, Error> {
+            if let Some(entry) =
+                cache.and_then(|it| it.pop_entry(shape.class, shape.size, Some(shared.tag())))
+            {
+                return Ok(shape.block(entry));
+            }
+            let mut slot = [None];
+            shared.take_reserved(shape, cache.as_deref(), &mut slot, |block| block)?;
+            Ok(slot[0].take().expect("a batch fills every slot"))
+        }
+        let (shared, shape) = (&*self.pool.shared, &self.shape);
+        let tag = fast_path::tag_to_check::<M>(shared);
+        if let Some(entry) = at_hand.and_then(|cache| cache.pop_entry(shape.class, shape.size, tag))
+        {
+            return Ok(Buffer::new(shape.block(entry)));
+        }
+        core::hint::cold_path();
+        Ok(Buffer::new(slow(shared, shape, find())?.unpacked()))
     }
 
     /// Puts a new buffer in every slot. On failure every slot is empty. Whatever the slots held is
     /// freed first.
     #[inline]
     pub fn alloc_batch(&self, slots: &mut [Option<Buffer<K, M>>]) -> Result<(), Error> {
-        slots.fill_with(|| None);
-        self.pool.shared.take_reserved(&self.shape, slots, Buffer::new)
+        if slots.iter().fold(false, |any, slot| any | slot.is_some()) {
+            slots.fill_with(|| None);
+        }
+        let (shared, shape) = (&*self.pool.shared, &self.shape);
+        let cache =
+            fast_path::cache_at_hand::<M>(shared).or_else(|| fast_path::own_cache::<M>(shared));
+        let (count, tag) = (slots.len(), fast_path::tag_to_check::<M>(shared));
+        let cache = cache.as_deref().filter(|_| count > 0);
+        let Some(entries) =
+            cache.and_then(|it| it.pop_entries(shape.class, count, shape.size, tag))
+        else {
+            return shared.take_reserved(shape, cache, slots, Buffer::new);
+        };
+        let shape = *shape;
+        for (slot, &entry) in slots.iter_mut().zip(entries) {
+            // The slot is empty, so there is nothing to drop.
+            core::mem::forget(slot.replace(Buffer::new(shape.block(entry))));
+        }
+        Ok(())
     }
 
     /// How many blocks it has, live and free.
     pub fn total(&self) -> usize {
-        self.pool.shared.reserve_counts(self.shape.index).0
+        self.pool.shared.reserve_counts(&self.shape).0
     }
 
-    /// How many blocks are free.
+    /// How many blocks are free, in the threads' caches too.
     pub fn available(&self) -> usize {
-        self.pool.shared.reserve_counts(self.shape.index).1
+        self.pool.shared.reserve_counts(&self.shape).1
     }
 }
 
 impl<K, M: Mode> Drop for Reserve<K, M> {
     fn drop(&mut self) {
-        Shared::close_reserve(self.pool.shared, self.shape.index);
+        Shared::close_reserve(self.pool.shared, &self.shape);
     }
 }
 

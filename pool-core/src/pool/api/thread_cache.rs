@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::{Buffer, Pool};
+use super::{Buffer, Pool, Reserve};
 use crate::pool::bucket::Owner;
 use crate::pool::local::fast_path;
 use crate::pool::records::DEFAULT_ALIGN;
@@ -52,6 +52,15 @@ impl<K, M: Mode> ThreadCache<K, M> {
             size,
             align,
         )?))
+    }
+
+    /// As [`Reserve::alloc`], through this cache. A reserve of another pool is an error.
+    #[inline(always)]
+    pub fn alloc_from(&mut self, reserve: &Reserve<K, M>) -> Result<Buffer<K, M>, Error> {
+        if reserve.pool.shared != self.pool.shared {
+            return Err(Error::invalid("the reserve is of another pool"));
+        }
+        reserve.alloc_through(Some(*self.cache), || Some(*self.cache))
     }
 
     /// Frees `buffer` into this cache. One from another pool goes back to its own.

@@ -1,15 +1,15 @@
 //! One thread's stacks of free blocks, which are the whole of the hot path.
 #![allow(unsafe_code)]
 
-use core::cell::Cell;
+use core::cell::{Cell, UnsafeCell};
 use core::mem::MaybeUninit;
 
 use super::classes::{CLASSES, class_of, size_of_class};
 use super::stack::Stack;
-use crate::pool::records::{Block, Entry, HEAP, Link, Linked, Links, PoolId, Rec};
+use crate::pool::records::{Block, Entry, HEAP, Link, Linked, Links, PoolId, RESERVED, Rec};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicUsize};
-use crate::tables::TableVec;
+use crate::tables::{TableBox, TableVec};
 use crate::{Error, SideTables};
 
 const MAX_PER_BIN: usize = 256;
@@ -56,6 +56,20 @@ struct Bin {
     end: Cell<*mut Slot>,
 }
 
+/// The slots of one reserve's bin. A cache gets them when it first needs them, and keeps them.
+pub(in crate::pool) struct ReserveSlots {
+    slots: UnsafeCell<[MaybeUninit<Slot>; MAX_PER_BIN + 1]>,
+    next: Cell<Option<TableBox<ReserveSlots>>>,
+}
+
+impl ReserveSlots {
+    pub(in crate::pool) fn new(tables: SideTables) -> Result<TableBox<Self>, Error> {
+        let mut slots = [MaybeUninit::uninit(); _];
+        slots[0].write(None);
+        TableBox::new(tables, Self { slots: UnsafeCell::new(slots), next: Cell::new(None) })
+    }
+}
+
 /// Written as a bin is, and wrapping. With one counter for the bytes, each free would wait for the
 /// store of the allocation before it, and each allocation for the free's.
 #[derive(Default)]
@@ -74,7 +88,6 @@ fn bump(counter: &AtomicUsize, by: usize) {
 #[derive(Clone, Copy, Default)]
 pub(in crate::pool) struct Tally {
     pub(in crate::pool) blocks: usize,
-    pub(in crate::pool) block_bytes: usize,
     pub(in crate::pool) allocations: u64,
     pub(in crate::pool) requested: usize,
 }
@@ -83,7 +96,6 @@ impl Tally {
     pub(super) fn and(self, other: Self) -> Self {
         Self {
             blocks: self.blocks + other.blocks,
-            block_bytes: self.block_bytes + other.block_bytes,
             allocations: self.allocations + other.allocations,
             requested: self.requested.wrapping_add(other.requested),
         }
@@ -101,7 +113,7 @@ pub(in crate::pool) struct LocalBins {
     counts: Counts,
     pub(in crate::pool) pool: PoolId,
     pub(super) owner: Cell<Owner>,
-    /// The thread's cache for another pool. Only that thread uses this.
+    /// The next in a chain of the thread's table. Only that thread uses this.
     #[cfg_attr(not(feature = "std"), allow(dead_code))]
     pub(in crate::pool) sibling: Link<LocalBins>,
     #[cfg(all(feature = "std", any(test, not(loom))))]
@@ -109,11 +121,13 @@ pub(in crate::pool) struct LocalBins {
     pub(in crate::pool) hints: super::hints::Hints,
     links: Links<LocalBins>,
     /// How many blocks at the bottom of each bin another thread has taken.
-    stolen: [Cell<u16>; CLASSES],
+    stolen: [Cell<u16>; HEAP + 1],
     /// It has been empty ever since it was closed.
     is_empty: Cell<bool>,
-    /// How many classes have slots.
+    /// How many size classes have slots, and past the last reserve's class that has.
     classes: usize,
+    reserves_end: Cell<usize>,
+    reserve_slots: Cell<Option<TableBox<ReserveSlots>>>,
     budget: usize,
     slots: TableVec<MaybeUninit<Slot>>,
 }
@@ -128,6 +142,17 @@ impl LocalBins {
     /// How many blocks of `class` a bin holds, where a bin may hold `budget` bytes.
     pub(in crate::pool) fn bin_capacity(class: usize, budget: usize) -> usize {
         if class < CLASSES { (budget / size_of_class(class)).min(MAX_PER_BIN) } else { 0 }
+    }
+
+    /// Whether a cache with this budget may ever hold a block of `class`.
+    #[inline]
+    #[cfg(all(feature = "std", not(loom)))]
+    pub(in crate::pool) fn may_hold(class: usize, budget: usize) -> bool {
+        if class < CLASSES {
+            size_of_class(class) <= budget
+        } else {
+            class < RESERVED && budget > 0
+        }
     }
 
     /// A budget for each bin that keeps a whole cache within `bytes`.
@@ -150,15 +175,15 @@ impl LocalBins {
         let capacities: [u16; HEAP + 1] =
             core::array::from_fn(|class| Self::bin_capacity(class, budget) as u16);
         let mut slots = TableVec::new(tables);
-        slots.reserve_exact(capacities.iter().map(|&capacity| usize::from(capacity) + 1).sum())?;
-        let mut end = slots.storage().cast::<Slot>().as_ptr();
+        let used = capacities.iter().filter(|&&capacity| capacity > 0);
+        slots.reserve_exact(used.map(|&capacity| usize::from(capacity) + 1).sum::<usize>() + 1)?;
+        // The bins with no slots come last, and share one guard.
+        let mut guard = slots.storage().cast::<Slot>().as_ptr();
         let bins = capacities.map(|capacity| {
             // SAFETY: the bins and their guards add up to what was reserved.
-            let top = unsafe {
-                end.write(None);
-                end.add(1)
-            };
-            end = top.wrapping_add(capacity.into());
+            unsafe { guard.write(None) };
+            let (top, end) = (guard.wrapping_add(1), guard.wrapping_add(usize::from(capacity) + 1));
+            guard = if capacity > 0 { end } else { guard };
             Bin { top: AtomicPtr::new(top), end: Cell::new(end) }
         });
         Rec::new(tables, |_| Self {
@@ -175,6 +200,8 @@ impl LocalBins {
             #[cfg(all(feature = "std", any(test, not(loom))))]
             hints: super::hints::Hints::new(),
             links: Links::default(),
+            reserves_end: Cell::new(CLASSES),
+            reserve_slots: Cell::new(None),
             budget,
             slots,
         })
@@ -189,18 +216,54 @@ impl LocalBins {
         tag: Option<usize>,
     ) -> Option<Block> {
         let class = class_of(size, align);
-        let bin = &self.bins[class];
-        let slot = bin.top.load(Relaxed).wrapping_sub(1);
+        Some(Block::in_slab(self.pop_entry(class, size, tag)?, class, size, align))
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn pop_entry(
+        &self,
+        class: usize,
+        size: usize,
+        tag: Option<usize>,
+    ) -> Option<Entry> {
+        let top = self.bins[class & HEAP].top.load(Relaxed);
         // SAFETY: below the top lies a block, or the guard.
-        let entry = unsafe { slot.read() }?;
-        bin.top.store(slot, Relaxed);
+        let entry = unsafe { top.sub(1).read() }?;
+        self.lower(class, (top, 1), size, tag).then_some(entry)
+    }
+
+    /// Takes `count` blocks at once, or none.
+    #[inline(always)]
+    pub(in crate::pool) fn pop_entries(
+        &self,
+        class: usize,
+        count: usize,
+        size: usize,
+        tag: Option<usize>,
+    ) -> Option<&[Entry]> {
+        let (top, len) = (self.bins[class & HEAP].top.load(Relaxed), self.len(class));
+        (count <= len && self.lower(class, (top, count), size, tag))
+            .then(|| self.entries(class, len - count, len))
+    }
+
+    /// Lowers a top by `count` blocks that are there, and says whether they are the owner's to give.
+    #[inline(always)]
+    fn lower(
+        &self,
+        class: usize,
+        (top, count): (*mut Slot, usize),
+        size: usize,
+        tag: Option<usize>,
+    ) -> bool {
+        let bin = &self.bins[class & HEAP];
+        bin.top.store(top.wrapping_sub(count), Relaxed);
         if tag.is_some_and(|tag| self.has_closed_since(tag)) {
-            bin.top.store(slot.wrapping_add(1), Release);
-            return None;
+            bin.top.store(top, Release);
+            return false;
         }
-        bump(&self.counts.allocations, 1);
-        bump(&self.counts.allocated_bytes, size);
-        Some(Block::in_slab(entry, class, size, align))
+        bump(&self.counts.allocations, count);
+        bump(&self.counts.allocated_bytes, count * size);
+        true
     }
 
     /// Takes `block` if it is this pool's, has no fence, and has room, and returns the tag that it
@@ -260,18 +323,46 @@ impl LocalBins {
     }
 
     /// The classes that it has slots for.
-    pub(super) fn classes(&self) -> core::ops::Range<usize> {
+    pub(super) fn classes(&self) -> impl Iterator<Item = usize> + use<> {
+        self.size_classes().chain(self.reserve_classes())
+    }
+
+    pub(super) fn size_classes(&self) -> core::ops::Range<usize> {
         0..self.classes
     }
 
+    pub(super) fn reserve_classes(&self) -> core::ops::Range<usize> {
+        CLASSES..self.reserves_end.get()
+    }
+
+    /// How many slots the bin of `class` has.
+    pub(super) fn slots_of(&self, class: usize) -> usize {
+        match class {
+            ..CLASSES => Self::bin_capacity(class, self.budget),
+            _ if self.bottom(class) == self.bottom(HEAP) => 0,
+            _ => MAX_PER_BIN,
+        }
+    }
+
+    /// Gives the bin of a reserve its slots. For its owner, under the pool's lock.
+    pub(super) fn add_slots(&self, class: usize, slots: TableBox<ReserveSlots>) {
+        assert!((CLASSES..RESERVED).contains(&class) && self.slots_of(class) == 0);
+        let bottom = slots.slots.get().cast::<Slot>().wrapping_add(1);
+        slots.next.set(self.reserve_slots.take());
+        self.reserve_slots.set(Some(slots));
+        self.bins[class].top.store(bottom, Relaxed);
+        self.bins[class].end.set(bottom);
+        self.reserves_end.set(self.reserves_end.get().max(class + 1));
+    }
+
     #[inline]
-    pub(super) fn capacity(&self, class: usize) -> usize {
+    pub(in crate::pool) fn capacity(&self, class: usize) -> usize {
         self.capacities[class & HEAP].get().into()
     }
 
     /// Lets an empty bin use `capacity` of its slots, and returns how many it could use before.
     pub(super) fn set_capacity(&self, class: usize, capacity: usize) -> usize {
-        assert!(self.len(class) == 0 && capacity <= Self::bin_capacity(class, self.budget));
+        assert!(self.len(class) == 0 && capacity <= self.slots_of(class));
         self.bins[class].end.set(self.bottom(class).wrapping_add(capacity));
         self.capacities[class].replace(capacity as u16).into()
     }
@@ -301,7 +392,7 @@ impl LocalBins {
 
     /// Adds a free block of `class`, which there is room for. Under the pool's lock.
     #[inline]
-    pub(super) fn add(&self, class: usize, entry: Entry) {
+    pub(in crate::pool) fn add(&self, class: usize, entry: Entry) {
         let bin = &self.bins[class & HEAP];
         let top = bin.top.load(Relaxed);
         assert!(top != bin.end.get());
@@ -346,16 +437,14 @@ impl LocalBins {
         Tally { allocations: allocations.load(Relaxed) as u64, requested, ..Tally::default() }
     }
 
-    pub(super) fn contents(&self) -> Tally {
-        let of = |class: usize| {
-            let blocks = self.len(class).saturating_sub(self.stolen[class].get().into());
-            Tally { blocks, block_bytes: blocks * size_of_class(class), ..Tally::default() }
-        };
-        self.classes().filter(|_| self.may_have_blocks()).map(of).fold(Tally::default(), Tally::and)
+    /// The blocks of `class` that it holds, and that are not stolen.
+    pub(super) fn blocks_of(&self, class: usize) -> usize {
+        self.len(class).saturating_sub(self.stolen[class].get().into())
     }
 
     /// The bytes that it takes from the side tables.
     pub(in crate::pool) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.slots.bytes()
+        let reserves = self.reserve_classes().filter(|&class| self.slots_of(class) > 0);
+        size_of::<Self>() + self.slots.bytes() + reserves.count() * size_of::<ReserveSlots>()
     }
 }

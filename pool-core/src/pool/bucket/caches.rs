@@ -1,8 +1,9 @@
 //! The list of a pool's thread caches, and whether they are open.
 
-use super::bins::{Closed, LocalBins, Owner, Tally};
+use super::bins::{Closed, LocalBins, Owner, ReserveSlots, Tally};
 use super::classes::geometry_of;
 use crate::pool::records::{List, Rec};
+use crate::tables::TableBox;
 
 /// Invariants: a cache has the pool's tag only while `closers` is zero and that is `tag`. The spare
 /// is listed. A ration is what the caches have not been granted of it.
@@ -17,11 +18,23 @@ pub(in crate::pool) struct Caches {
     /// A cache for a thread that only frees, and so may not allocate one itself.
     spare: Option<Rec<LocalBins>>,
     wants_spare: bool,
+    /// The same, for a reserve's bin.
+    spare_slots: Option<TableBox<ReserveSlots>>,
+    wants_slots: bool,
 }
 
 impl Caches {
     pub(in crate::pool) fn new(tag: usize, ration: Option<usize>) -> Self {
-        Self { list: List::default(), tag, closers: 0, ration, spare: None, wants_spare: false }
+        Self {
+            list: List::default(),
+            tag,
+            closers: 0,
+            ration,
+            spare: None,
+            wants_spare: false,
+            spare_slots: None,
+            wants_slots: false,
+        }
     }
 
     fn current_tag(&self) -> usize {
@@ -73,10 +86,11 @@ impl Caches {
     /// Opens a cache that its owner has just emptied, if nothing keeps it closed.
     pub(in crate::pool) fn reopen(&mut self, cache: &LocalBins) {
         if let Some(ration) = &mut self.ration {
-            for class in cache.classes() {
+            for class in cache.size_classes() {
                 *ration += cache.set_capacity(class, 0) * geometry_of(class).len();
             }
         }
+        cache.reserve_classes().for_each(|class| _ = cache.set_capacity(class, 0));
         cache.set_emptied(self.current_tag());
     }
 
@@ -94,6 +108,47 @@ impl Caches {
             cache.set_capacity(class, blocks);
             *ration -= blocks * geometry_of(class).len();
         }
+    }
+
+    /// Lets the empty bin of a reserve hold up to `capacity` blocks. If it has no slots and there
+    /// are no spare ones, the reserve's next allocation is asked to make some.
+    pub(in crate::pool) fn make_room(&mut self, cache: &LocalBins, class: usize, capacity: usize) {
+        if capacity < 2 {
+            return;
+        }
+        if cache.slots_of(class) == 0 {
+            self.wants_slots = self.spare_slots.is_none();
+            self.spare_slots.take().into_iter().for_each(|slots| cache.add_slots(class, slots));
+        }
+        cache.set_capacity(class, capacity.min(cache.slots_of(class)));
+    }
+
+    pub(in crate::pool) fn take_wish_for_slots(&mut self) -> bool {
+        core::mem::take(&mut self.wants_slots)
+    }
+
+    /// Returns those that it replaces, to be dropped with no lock held.
+    pub(in crate::pool) fn set_spare_slots(
+        &mut self,
+        slots: TableBox<ReserveSlots>,
+    ) -> Option<TableBox<ReserveSlots>> {
+        self.spare_slots.replace(slots)
+    }
+
+    pub(in crate::pool) fn have_room_for(&self, class: usize) -> bool {
+        self.iter().any(|cache| cache.capacity(class) > 0)
+    }
+
+    pub(in crate::pool) fn blocks_of(&self, class: usize) -> usize {
+        self.iter().map(|cache| cache.blocks_of(class)).sum()
+    }
+
+    /// The bytes of their blocks, where `size_of` gives those of one block of a class.
+    pub(in crate::pool) fn block_bytes(&self, size_of: impl Fn(usize) -> usize) -> usize {
+        let bytes = |cache: Rec<LocalBins>| {
+            cache.classes().map(|it| cache.blocks_of(it) * size_of(it)).sum::<usize>()
+        };
+        self.iter().filter(|cache| cache.may_have_blocks()).map(bytes).sum()
     }
 
     /// Gives the spare to `owner`. If there is none, the next allocation is asked to make one.
@@ -119,7 +174,7 @@ impl Caches {
 
     /// Their counts and their contents.
     pub(in crate::pool) fn tally(&self) -> Tally {
-        self.iter().map(|cache| cache.contents()).fold(self.counts(), Tally::and)
+        Tally { blocks: self.block_bytes(|_| 1), ..self.counts() }
     }
 
     /// The bytes that they take from the side tables.

@@ -9,7 +9,7 @@ use super::reserves::Reserves;
 use super::slabs::{Slabs, is_spare, put_in, take_from};
 use super::stack::Stack;
 use crate::pool::config::Config;
-use crate::pool::records::{Entry, Geometry, List, RESERVED, Rec, Slab};
+use crate::pool::records::{Entry, Geometry, List, Rec, Slab};
 use crate::pool::segments::Segments;
 use crate::pool::stats::PoolStats;
 use crate::tables::TableVec;
@@ -111,25 +111,40 @@ impl Buckets {
         cache: Option<&LocalBins>,
         segments: &mut Segments,
     ) -> isize {
-        if class == RESERVED {
-            self.reserves.put(entry);
-            self.release_if_spare(entry.slab, segments);
-        } else if let Some(cache) = cache.filter(|cache| cache.capacity(class) > 1) {
+        if let Some(cache) = cache.filter(|cache| cache.capacity(class) > 1) {
             let spilled = self.spill(cache, class, cache.capacity(class).div_ceil(2), segments);
             cache.add(class, entry);
             return 1 - spilled as isize;
-        } else if segments.is_ending() || !self.classes[class].stack.push(entry) {
+        } else if !self.stack(class, segments).is_some_and(|stack| stack.push(entry)) {
             self.put_in_slab(class, entry, segments);
         }
         0
     }
 
+    /// The stack that a free block of `class` should go to. Reserves have none.
+    #[inline(always)]
+    fn stack(&mut self, class: usize, segments: &Segments) -> Option<&mut Stack> {
+        self.classes.get_mut(class).filter(|_| !segments.is_ending()).map(|class| &mut class.stack)
+    }
+
+    /// The bytes of a block of a size class, or of a reserve's class.
+    pub(in crate::pool) fn size_of(&self, class: usize) -> usize {
+        class
+            .checked_sub(CLASSES)
+            .map_or_else(|| size_of_class(class), |index| self.reserves.stride(index))
+    }
+
     /// Moves all but the first `keep` blocks of a bin to the shared levels.
     #[inline(never)]
-    fn spill(&mut self, cache: &LocalBins, class: usize, keep: usize, to: &mut Segments) -> usize {
+    pub(in crate::pool) fn spill(
+        &mut self,
+        cache: &LocalBins,
+        class: usize,
+        keep: usize,
+        to: &mut Segments,
+    ) -> usize {
         cache.drain(class, keep, |entries| {
-            let stacked =
-                if to.is_ending() { 0 } else { self.classes[class].stack.extend(entries) };
+            let stacked = self.stack(class, to).map_or(0, |stack| stack.extend(entries));
             self.put_in_slabs(class, &entries[stacked..], to);
             entries.len()
         })
@@ -184,8 +199,13 @@ impl Buckets {
     }
 
     fn put_in_slab(&mut self, class: usize, entry: Entry, segments: &mut Segments) {
-        put_in(&self.classes[class].open, entry);
-        self.classes[class].free += 1;
+        match self.classes.get_mut(class) {
+            Some(class) => {
+                put_in(&class.open, entry);
+                class.free += 1;
+            }
+            None => self.reserves.put(entry),
+        }
         self.release_if_spare(entry.slab, segments);
     }
 
@@ -194,7 +214,7 @@ impl Buckets {
     pub(in crate::pool) fn release_if_spare(&mut self, slab: Rec<Slab>, segments: &mut Segments) {
         match slab.class() {
             _ if !is_spare(&slab) => {}
-            RESERVED => self.reserves.offer(slab, (&mut self.slabs, segments)),
+            CLASSES.. => self.reserves.offer(slab, (&mut self.slabs, segments)),
             class => {
                 self.classes[class].open.remove(slab);
                 self.classes[class].free -= slab.blocks();

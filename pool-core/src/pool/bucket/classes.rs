@@ -1,6 +1,6 @@
 //! The size classes: steps of 16 B up to 128 B, then eight to each doubling.
 
-use crate::pool::records::{Geometry, HEAP, is_power_of_two};
+use crate::pool::records::{Geometry, HEAP, RESERVED, is_power_of_two};
 
 pub(in crate::pool) const CLASSES: usize = 112;
 pub(in crate::pool) const MAX_CLASS_SIZE: usize = size_of_class(CLASSES - 1);
@@ -33,6 +33,12 @@ pub(in crate::pool) const fn size_of_class(class: usize) -> usize {
     if class < 8 { (class + 1) * 16 } else { (class % 8 + 9) << (class / 8 + 3) }
 }
 
+/// The class of the reserve with this index. The reserves that there are no more for share one.
+#[inline(always)]
+pub(in crate::pool) fn class_of_reserve(index: usize) -> usize {
+    (CLASSES + index).min(RESERVED)
+}
+
 /// The shape of a class's slabs.
 pub(in crate::pool) fn geometry_of(class: usize) -> Geometry {
     let stride = size_of_class(class);
@@ -49,9 +55,9 @@ pub(in crate::pool) fn class_of(size: usize, align: usize) -> usize {
     // The class of a multiple of `align` is such a multiple too.
     let last = size.wrapping_sub(1) | (align - 1);
     if last < SMALL_MAX {
-        usize::from(SMALL[last / 16]) & HEAP
+        usize::from(SMALL[last / 16])
     } else if last < MAX_CLASS_SIZE {
-        usize::from(LARGE[last / 512]) & HEAP
+        usize::from(LARGE[last / 512])
     } else {
         HEAP
     }

@@ -13,10 +13,10 @@ mod reserves;
 mod slabs;
 mod stack;
 
-pub(super) use bins::{Closed, LocalBins, Owner, Tally};
+pub(super) use bins::{Closed, LocalBins, Owner, ReserveSlots, Tally};
 pub(super) use caches::Caches;
 pub(super) use central::Buckets;
-pub(super) use classes::{CLASSES, MAX_CLASS_SIZE, class_of, geometry_of};
+pub(super) use classes::{CLASSES, MAX_CLASS_SIZE, class_of, class_of_reserve, geometry_of};
 #[cfg(all(feature = "std", any(test, not(loom))))]
 pub(super) use hints::Hint;
 pub(super) use slabs::{SlabIndex, Slabs};

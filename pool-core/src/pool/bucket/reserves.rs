@@ -1,5 +1,6 @@
 //! The slabs that are set aside for reserves.
 
+use super::classes::class_of_reserve;
 use super::slabs::{Slabs, is_spare, put_in, take_from};
 use crate::pool::records::{Entry, Geometry, List, RESERVED, Rec, Slab};
 use crate::pool::segments::Segments;
@@ -15,6 +16,8 @@ struct ReserveState {
     free: usize,
     stride: usize,
     has_handle: bool,
+    /// Whether any thread can take its blocks back from any cache.
+    can_take_back: bool,
 }
 
 /// Invariants: `free` counts the free blocks of `open`. A state is in `unused`, which has room for
@@ -30,7 +33,7 @@ impl Reserves {
     }
 
     /// The index of a new, empty reserve.
-    pub(in crate::pool) fn open(&mut self) -> Result<usize, Error> {
+    pub(in crate::pool) fn open(&mut self, can_take_back: bool) -> Result<usize, Error> {
         if self.unused.is_empty() {
             self.states.reserve(1)?;
             self.unused.reserve_exact(self.states.capacity())?;
@@ -39,11 +42,28 @@ impl Reserves {
         }
         let index = self.unused.pop().unwrap_or_default();
         self.states[index].has_handle = true;
+        self.states[index].can_take_back = can_take_back;
         Ok(index)
     }
 
     pub(in crate::pool) fn any(&self) -> bool {
         self.unused.len() < self.states.len()
+    }
+
+    /// How many blocks of a reserve one cache may hold. Where they could not be taken back, that is
+    /// none unless the program asked for a cache.
+    pub(in crate::pool) fn cache_capacity(&self, index: usize, is_asked_for: bool) -> usize {
+        let state = &self.states[index];
+        match (state.can_take_back, is_asked_for) {
+            _ if !state.has_handle || class_of_reserve(index) == RESERVED => 0,
+            (true, _) => state.total / 2,
+            (false, true) => state.total / 16,
+            (false, false) => 0,
+        }
+    }
+
+    pub(super) fn stride(&self, index: usize) -> usize {
+        self.states.get(index).map_or(0, |state| state.stride)
     }
 
     pub(super) fn free_bytes(&self) -> usize {
@@ -76,7 +96,9 @@ impl Reserves {
         geometry: Geometry,
         (slabs, segments): (&mut Slabs, &mut Segments),
     ) -> Result<bool, Error> {
-        let Some(slab) = slabs.carve(RESERVED, geometry, segments)? else { return Ok(false) };
+        let Some(slab) = slabs.carve(class_of_reserve(index), geometry, segments)? else {
+            return Ok(false);
+        };
         let state = &mut self.states[index];
         slab.reserve.set(index);
         state.stride = geometry.stride;
@@ -131,8 +153,11 @@ impl Reserves {
     }
 
     pub(super) fn check(&self, slabs: &Slabs) {
-        for state in self.states.iter() {
-            assert!(slabs.check(&state.open, RESERVED) == state.free && state.free <= state.total);
+        for (index, state) in self.states.iter().enumerate() {
+            assert!(
+                slabs.check(&state.open, class_of_reserve(index)) == state.free
+                    && state.free <= state.total
+            );
         }
         let over = self.states.iter().filter(|state| state.total == 0 && !state.has_handle);
         assert!(over.count() == self.unused.len() && self.unused.capacity() >= self.states.len());

@@ -20,9 +20,9 @@ pub(in crate::pool) fn alloc<M: Mode>(
         }
         return alloc_through::<M>(pool, pool.local_cache(), size, align);
     }
-    if let Some(cache) = thread_local::first()
-        && cache.tag() == pool.tag()
-        && let Some(block) = cache.pop(size, align, Some(pool.tag()))
+    let tag = pool.tag();
+    if let Some(cache) = thread_local::recent(tag).filter(|cache| cache.tag() == tag)
+        && let Some(block) = cache.pop(size, align, Some(tag))
     {
         return Ok(block);
     }
@@ -39,8 +39,7 @@ pub(in crate::pool) fn alloc_through<M: Mode>(
     size: usize,
     align: usize,
 ) -> Result<Block, Error> {
-    // No other thread takes from the caches of a pool for one thread.
-    let tag = (!M::LOCAL).then(|| pool.tag());
+    let tag = tag_to_check::<M>(pool);
     if let Some(block) = cache.and_then(|cache| cache.pop(size, align, tag)) {
         return Ok(block);
     }
@@ -50,11 +49,41 @@ pub(in crate::pool) fn alloc_through<M: Mode>(
 
 #[inline(never)]
 fn alloc_shared(pool: &Shared, size: usize, align: usize) -> Result<Block, Error> {
-    let cache = if pool.config.bin_budget == 0 { None } else { thread_local::for_alloc(pool) };
+    let cache = thread_local::for_alloc(pool);
     match cache.and_then(|cache| cache.pop(size, align, Some(pool.tag()))) {
         Some(block) => Ok(block),
         None => pool.alloc_slow(cache.as_deref(), size, align),
     }
+}
+
+/// The calling thread's cache for `pool`, if it is open and at hand.
+#[inline(always)]
+pub(in crate::pool) fn cache_at_hand<M: Mode>(pool: &Shared) -> Option<Rec<LocalBins>> {
+    if M::LOCAL {
+        return pool.local_cache();
+    }
+    let tag = pool.tag();
+    thread_local::recent(tag).filter(|cache| cache.tag() == tag)
+}
+
+/// The calling thread's cache that is most likely to take `block`.
+#[inline(always)]
+pub(in crate::pool) fn cache_for<M: Mode>(block: &Block) -> Option<Rec<LocalBins>> {
+    if M::LOCAL {
+        return Shared::of(block.pool()).local_cache();
+    }
+    thread_local::recent(block.header().cache_tag())
+}
+
+/// The calling thread's cache for `pool`, which may have to be found or made.
+pub(in crate::pool) fn own_cache<M: Mode>(pool: &Shared) -> Option<Rec<LocalBins>> {
+    if M::LOCAL { pool.local_cache() } else { thread_local::for_alloc(pool) }
+}
+
+/// What a pop checks its cache against. No other thread takes from a pool for one thread.
+#[inline(always)]
+pub(in crate::pool) fn tag_to_check<M: Mode>(pool: &Shared) -> Option<usize> {
+    (!M::LOCAL).then(|| pool.tag())
 }
 
 /// `M` is the mode of the block's pool.
@@ -66,7 +95,7 @@ pub(in crate::pool) fn free<M: Mode>(block: Block) {
             Some(cache) => free_through::<M>(cache, block),
             None => pool.put_bare(block).unwrap_or_else(|block| Shared::free_slow(block, None)),
         }
-    } else if let Err(block) = push_if_any(thread_local::first(), block) {
+    } else if let Err(block) = push_if_any::<M>(cache_for::<M>(&block), block) {
         core::hint::cold_path();
         block.split(free_shared);
     }
@@ -92,9 +121,12 @@ pub(in crate::pool) fn push<M: Mode>(cache: Rec<LocalBins>, block: Block) -> Res
 }
 
 #[inline(always)]
-fn push_if_any(cache: Option<Rec<LocalBins>>, block: Block) -> Result<(), Block> {
+pub(in crate::pool) fn push_if_any<M: Mode>(
+    cache: Option<Rec<LocalBins>>,
+    block: Block,
+) -> Result<(), Block> {
     match cache {
-        Some(cache) => push::<Host>(cache, block),
+        Some(cache) => push::<M>(cache, block),
         None => Err(block),
     }
 }
@@ -103,5 +135,5 @@ fn push_if_any(cache: Option<Rec<LocalBins>>, block: Block) -> Result<(), Block>
 fn free_shared(ptr: NonNull<u8>, header: Rec<RecordHeader>, shape: Shape, fill: u64) {
     let block = Block::join(ptr, header, shape, fill);
     let cache = thread_local::for_free(&block);
-    push_if_any(cache, block).unwrap_or_else(|block| Shared::free_slow(block, cache));
+    push_if_any::<Host>(cache, block).unwrap_or_else(|block| Shared::free_slow(block, cache));
 }

@@ -12,7 +12,7 @@ pub(super) mod thread_local {
     use crate::pool::shared::Shared;
 
     #[inline(always)]
-    pub(super) fn first() -> Option<Rec<LocalBins>> {
+    pub(super) fn recent(_: usize) -> Option<Rec<LocalBins>> {
         None
     }
 

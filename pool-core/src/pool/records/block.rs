@@ -10,9 +10,9 @@ use crate::heap::RawInfo;
 use crate::range_index::{Node, Record};
 
 /// The class of a block that came straight from the heap. Its record is a segment's.
-pub(in crate::pool) const HEAP: usize = 127;
-/// The class of a block from a reserve. Its record is a slab's, as for the size classes.
-pub(in crate::pool) const RESERVED: usize = 126;
+pub(in crate::pool) const HEAP: usize = 255;
+/// The last of the classes of reserves, which follow the size classes. No cache holds this one.
+pub(in crate::pool) const RESERVED: usize = 254;
 
 const LOW: u64 = (1 << 24) - 1;
 

@@ -207,27 +207,36 @@ impl<T> Drop for Arena<T> {
     }
 }
 
-/// The address of a pool's record, which only the `shared` layer follows.
+/// How many pools can have a place of their own among a thread's recent caches.
+pub(in crate::pool) const PLACES: usize = 32;
+
+/// The address of a pool's record, which only the `shared` layer follows, plus the pool's place.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::pool) struct PoolId(NonNull<()>);
+pub(in crate::pool) struct PoolId(NonNull<u8>);
 
 impl PoolId {
     /// # Safety
     ///
     /// `pool` is a pool's record.
-    #[inline]
-    pub(in crate::pool) unsafe fn new<T>(pool: Rec<T>) -> Self {
-        Self(pool.0.cast())
+    pub(in crate::pool) unsafe fn new<T>(pool: Rec<T>, place: usize) -> Self {
+        const { assert!(align_of::<T>() >= PLACES) };
+        Self(pool.0.cast().map_addr(|addr| addr | (place % PLACES)))
     }
 
-    #[inline]
-    pub(in crate::pool) fn ptr(self) -> NonNull<()> {
-        self.0
+    #[inline(always)]
+    pub(in crate::pool) fn ptr(self) -> NonNull<u8> {
+        // SAFETY: `new` added the place to the record's address.
+        unsafe { self.0.sub(self.place()) }
+    }
+
+    #[inline(always)]
+    pub(in crate::pool) fn place(self) -> usize {
+        self.tag() % PLACES
     }
 
     /// The cache tag of the pool's open caches and unfenced records. No other pool has it while one
     /// of those exists.
-    #[inline]
+    #[inline(always)]
     pub(in crate::pool) fn tag(self) -> usize {
         self.0.addr().get()
     }

@@ -8,6 +8,7 @@ mod end;
 mod events;
 mod grow;
 mod neighbours;
+mod places;
 mod poll;
 mod pool;
 #[cfg(all(feature = "std", not(loom)))]

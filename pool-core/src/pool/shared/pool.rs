@@ -4,6 +4,7 @@
 use core::cell::UnsafeCell;
 
 use super::backend::Backend;
+use super::places::Place;
 use super::state::State;
 use super::status::Status;
 use crate::allowance::Membership;
@@ -50,6 +51,7 @@ pub(in crate::pool) struct Shared {
     pub(super) built: std::time::Instant,
     pub(super) membership: Membership,
     id: PoolId,
+    _place: Place,
     /// The side tables, as the state sees them.
     staged: Staged,
 }
@@ -75,6 +77,7 @@ impl Shared {
             None => Exclusion::Spin,
         };
         staged.close();
+        let place = Place::take();
         // Dropped as one if the record cannot be made, and `staged` last.
         let parts = (heap, classes, segments, slabs, staged);
         Rec::new(tables, |this: Rec<Self>| {
@@ -84,7 +87,11 @@ impl Shared {
                 let field = |offset| this.ptr().byte_add(offset);
                 let segment_index = field(core::mem::offset_of!(Self, segments)).cast();
                 let slab_index = field(core::mem::offset_of!(Self, slabs)).cast();
-                (PoolId::new(this), Rec::from_ptr(segment_index), Rec::from_ptr(slab_index))
+                (
+                    PoolId::new(this, place.index()),
+                    Rec::from_ptr(segment_index),
+                    Rec::from_ptr(slab_index),
+                )
             };
             let state = State {
                 status: Status::default(),
@@ -118,6 +125,7 @@ impl Shared {
                 built: std::time::Instant::now(),
                 membership: Membership::default(),
                 id,
+                _place: place,
                 staged,
             }
         })
@@ -133,10 +141,9 @@ impl Shared {
         self.id
     }
 
-    /// The [tag](PoolId::tag) of its id, with no load.
     #[inline(always)]
     pub(in crate::pool) fn tag(&self) -> usize {
-        core::ptr::from_ref(self).addr()
+        self.id.tag()
     }
 
     #[inline(always)]

@@ -2,7 +2,8 @@
 
 use super::pool::Shared;
 use crate::heap::{GRANULE, MAX_BLOCKS};
-use crate::pool::records::{Block, Geometry, RESERVED, Rec};
+use crate::pool::bucket::{LocalBins, ReserveSlots};
+use crate::pool::records::{Block, Entry, Geometry, Rec};
 use crate::pool::segments::Need;
 use crate::{Error, ErrorKind};
 
@@ -12,6 +13,7 @@ const SLAB_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy)]
 pub(in crate::pool) struct ReserveShape {
     pub(in crate::pool) index: usize,
+    pub(in crate::pool) class: usize,
     pub(in crate::pool) size: usize,
     pub(in crate::pool) stride: usize,
     pub(in crate::pool) align: usize,
@@ -20,6 +22,11 @@ pub(in crate::pool) struct ReserveShape {
 }
 
 impl ReserveShape {
+    #[inline(always)]
+    pub(in crate::pool) fn block(&self, entry: Entry) -> Block {
+        Block::in_slab(entry, self.class, self.size, self.align)
+    }
+
     /// A whole slab. If it can, it ends on the heap's granule, so that the next follows with no gap.
     fn slab(&self) -> Geometry {
         let slab = Geometry::within(SLAB_BYTES, self.stride, self.align);
@@ -32,51 +39,83 @@ impl ReserveShape {
 impl Shared {
     /// The index of a new, empty reserve.
     pub(in crate::pool) fn open_reserve(&self) -> Result<usize, Error> {
-        self.with_tables(|state| state.buckets.reserves().open())
+        let can_take_back =
+            self.config.bin_budget > 0 && (self.config.is_local || crate::barrier::has_heavy());
+        self.with_tables(|state| state.buckets.reserves().open(can_take_back))
     }
 
-    pub(in crate::pool) fn close_reserve(this: Rec<Self>, index: usize) {
+    pub(in crate::pool) fn close_reserve(this: Rec<Self>, shape: &ReserveShape) {
         let mut guard = this.lock();
         let state = &mut *guard;
-        state.buckets.close_reserve(index, &mut state.segments);
+        let is_cached = state.caches.have_room_for(shape.class);
+        state.buckets.close_reserve(shape.index, &mut state.segments);
+        // A cache that has been closed comes to the lock, where it loses its room for the reserve.
+        if is_cached {
+            drop(guard);
+            this.reclaim(None);
+            guard = this.lock();
+        }
         Self::unlock_after_free(this, guard);
     }
 
-    /// How many blocks a reserve has, and how many of them are free.
-    pub(in crate::pool) fn reserve_counts(&self, index: usize) -> (usize, usize) {
-        self.lock().buckets.reserves().counts(index)
+    /// How many blocks a reserve has, and how many of them are free, in caches too.
+    pub(in crate::pool) fn reserve_counts(&self, shape: &ReserveShape) -> (usize, usize) {
+        let mut state = self.lock();
+        let (total, free) = state.buckets.reserves().counts(shape.index);
+        (total, total.min(free + state.caches.blocks_of(shape.class)))
     }
 
     /// Fills every slot or none, under one hold of the lock. They are empty, and `wrap` only wraps.
-    #[inline]
+    /// `cache` is the calling thread's, and could not serve them all.
+    #[inline(never)]
     pub(in crate::pool) fn take_reserved<T>(
         &self,
         shape: &ReserveShape,
+        cache: Option<&LocalBins>,
         slots: &mut [Option<T>],
         wrap: impl Fn(Block) -> T,
     ) -> Result<(), Error> {
+        // Once blocks have been taken back, the caches stay closed until these are served.
+        let mut closed = None;
         loop {
             let mut state = self.lock();
             state.status.phase().require_running()?;
-            if state.buckets.reserves().counts(shape.index).1 < slots.len() {
+            if !state.take_reserved(
+                shape.index,
+                cache,
+                slots,
+                |entry| wrap(shape.block(entry)),
+                shape.size,
+            ) {
+                let is_cached = state.caches.blocks_of(shape.class) > 0;
                 drop(state);
-                self.restock(shape, slots.len())?;
+                match closed {
+                    None if is_cached => closed.insert(self.close_caches()).take_back(cache),
+                    _ => self.restock(shape, slots.len())?,
+                }
                 continue;
             }
-            for slot in slots {
-                *slot = state.buckets.reserves().take(shape.index).map(|entry| {
-                    state.status.count_allocation(shape.size, 0);
-                    wrap(Block::in_slab(entry, RESERVED, shape.size, shape.align))
-                });
+            let wants_slots = state.caches.take_wish_for_slots();
+            let wants_spare = state.caches.take_wish_for_spare();
+            drop(state);
+            if wants_slots && let Ok(spare) = ReserveSlots::new(self.tables) {
+                let _raced = self.lock().caches.set_spare_slots(spare);
+            }
+            if wants_spare {
+                self.make_spare_cache();
             }
             return Ok(());
         }
     }
 
+    fn central_counts(&self, shape: &ReserveShape) -> (usize, usize) {
+        self.lock().buckets.reserves().counts(shape.index)
+    }
+
     /// Tries to make `wanted` blocks free.
     #[cold]
     fn restock(&self, shape: &ReserveShape, wanted: usize) -> Result<(), Error> {
-        let counts = || self.reserve_counts(shape.index);
+        let counts = || self.central_counts(shape);
         while counts().1 < wanted && self.poll_before_growing() > 0 {}
         if wanted.saturating_sub(counts().1) > shape.max - counts().0 {
             self.poll_fences();
@@ -134,7 +173,7 @@ impl Shared {
 
     /// Grows to `target` blocks, or to `least` if that is all there is room for, or not at all.
     fn grow_reserve(&self, shape: &ReserveShape, least: usize, target: usize) -> Result<(), Error> {
-        let ((total, _), growths) = (self.reserve_counts(shape.index), self.growths());
+        let ((total, _), growths) = (self.central_counts(shape), self.growths());
         let Err(error) = self.fill_reserve(shape, target) else { return Ok(()) };
         let mut guard = self.lock();
         let state = &mut *guard;
@@ -150,7 +189,7 @@ impl Shared {
     fn fill_reserve(&self, shape: &ReserveShape, target: usize) -> Result<(), Error> {
         let ReserveShape { index, stride, align, .. } = *shape;
         let full = shape.slab();
-        while let missing @ 1.. = target.saturating_sub(self.reserve_counts(index).0) {
+        while let missing @ 1.. = target.saturating_sub(self.central_counts(shape).0) {
             let need = Need {
                 len: missing.saturating_mul(stride),
                 least: stride,

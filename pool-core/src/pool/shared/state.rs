@@ -5,9 +5,9 @@
 use super::status::{Life, Status};
 use crate::heap;
 use crate::lifecycle::Phase;
-use crate::pool::bucket::{Buckets, Caches, LocalBins};
+use crate::pool::bucket::{Buckets, CLASSES, Caches, LocalBins, Owner, class_of_reserve};
 use crate::pool::fences::{FenceRecord, Fences, Waiting};
-use crate::pool::records::{Block, HEAP, RESERVED, Rec, is_valid, poison};
+use crate::pool::records::{Block, Entry, HEAP, Rec, is_valid, poison};
 use crate::pool::segments::{Held, Plan, Segments, Trimming};
 use crate::pool::stats::PoolStats;
 use crate::pool::waiters::Waiters;
@@ -107,6 +107,44 @@ impl State {
         }))
     }
 
+    /// Fills every slot with a block of a reserve and half fills the cache, or says that there are
+    /// too few.
+    #[inline]
+    pub(super) fn take_reserved<T>(
+        &mut self,
+        index: usize,
+        cache: Option<&LocalBins>,
+        slots: &mut [Option<T>],
+        wrap: impl Fn(Entry) -> T,
+        size: usize,
+    ) -> bool {
+        let (class, cache) = (class_of_reserve(index), self.if_open(cache));
+        if let Some(cache) = cache {
+            self.status.count_flush(self.buckets.spill(cache, class, 0, &mut self.segments));
+            let is_asked_for = cache.owner() == Owner::Handle;
+            self.caches.make_room(
+                cache,
+                class,
+                self.buckets.reserves().cache_capacity(index, is_asked_for),
+            );
+        }
+        let reserves = self.buckets.reserves();
+        let Some(left) = reserves.counts(index).1.checked_sub(slots.len()) else { return false };
+        for slot in slots {
+            *slot = reserves.take(index).map(&wrap);
+            self.status.count_allocation(size, 0);
+        }
+        if let Some(cache) = cache {
+            // When few are left, a cache that took many would only have them taken back.
+            let count = (cache.capacity(class) / 2).min(left / 2);
+            (0..count)
+                .filter_map(|_| reserves.take(index))
+                .for_each(|entry| cache.add(class, entry));
+            self.status.count_refill(count);
+        }
+        true
+    }
+
     /// A heap block at the start of a hole of `room` bytes, if there is one.
     pub(super) fn take_with_room(
         &mut self,
@@ -155,6 +193,12 @@ impl State {
         }
         let Some(entry) = block.entry() else { return self.put_in_heap(block) };
         let cache = self.if_open(cache);
+        if let Some(cache) =
+            cache.filter(|it| block.class() >= CLASSES && it.capacity(block.class()) == 0)
+        {
+            let capacity = self.buckets.reserves().cache_capacity(entry.slab.reserve.get(), false);
+            self.caches.make_room(cache, block.class(), capacity);
+        }
         let cached = self.buckets.put(block.class(), entry, cache, &mut self.segments);
         self.status.count_free(block.size(), cached);
     }
@@ -186,7 +230,7 @@ impl State {
             && match block.class() {
                 HEAP if heap::round(size) == heap::round(block.size()) => true,
                 HEAP => self.segments.resize(block, size),
-                RESERVED => size <= block.size(),
+                CLASSES.. => size <= block.size(),
                 old => old == class,
             };
         if resized {
@@ -282,8 +326,8 @@ impl State {
         let total = self.status.total(cached);
         stats.side_table_bytes += self.caches.bytes() + self.waiters.bytes();
         stats.requested_bytes = self.requested();
-        stats.thread_cache_bytes = cached.block_bytes;
-        let not_live = cached.block_bytes + stats.slab_free_bytes + stats.fenced_bytes;
+        stats.thread_cache_bytes = self.caches.block_bytes(|class| self.buckets.size_of(class));
+        let not_live = stats.thread_cache_bytes + stats.slab_free_bytes + stats.fenced_bytes;
         stats.live_bytes = self.segments.used().saturating_sub(not_live);
         let room = ceiling.saturating_sub(stats.held_bytes - stats.idle_bytes);
         stats.largest_available_bytes = self.segments.largest_hole().max(room);

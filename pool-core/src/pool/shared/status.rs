@@ -81,6 +81,10 @@ impl Status {
         self.requested = self.requested.wrapping_add(to).wrapping_sub(from);
     }
 
+    pub(super) fn count_refill(&mut self, blocks: usize) {
+        self.out += blocks;
+    }
+
     pub(super) fn count_flush(&mut self, blocks: usize) {
         self.out -= blocks;
     }
@@ -95,7 +99,6 @@ impl Status {
     pub(super) fn total(&self, caches: Tally) -> Tally {
         Tally {
             blocks: self.out.saturating_sub(caches.blocks),
-            block_bytes: 0,
             allocations: self.allocations + caches.allocations,
             requested: self.requested.wrapping_add(caches.requested),
         }

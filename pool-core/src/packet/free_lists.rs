@@ -1,0 +1,245 @@
+//! Where free packets wait: a central stack under a lock, and a stack for each cache.
+//!
+//! Caches are taken back as a pool's are. The owner lowers its top, makes a light barrier, and checks
+//! that it is open. A taker closes it, makes a heavy barrier, and takes what lies below the top.
+#![allow(unsafe_code)]
+
+use core::cell::{Cell, UnsafeCell};
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+use crate::sync::Mutex;
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicBool, AtomicUsize};
+use crate::tables::TableVec;
+use crate::{Error, SideTables, barrier};
+
+/// A packet's handle: the address of its record, and [`IS_SHAPED`].
+pub(super) type Word = *mut u8;
+
+/// The record has the packet's start and length. Without it the packet is empty, so that a burst
+/// resets its packets without touching their records.
+pub(super) const IS_SHAPED: usize = 1;
+
+const SLOTS: usize = if cfg!(loom) { 4 } else { 512 };
+
+#[inline(always)]
+pub(super) fn unshaped(word: Word) -> Word {
+    word.map_addr(|addr| addr & !IS_SHAPED)
+}
+
+/// One cache's stack. Only its owner writes the top and the slots.
+#[repr(C, align(64))]
+pub(super) struct Bin {
+    top: AtomicUsize,
+    capacity: usize,
+    is_open: AtomicBool,
+    /// These two belong to the lock. This is how many at the bottom another thread has taken.
+    stolen: Cell<usize>,
+    next: Cell<Option<NonNull<Bin>>>,
+    slots: UnsafeCell<[MaybeUninit<Word>; SLOTS]>,
+}
+
+impl Bin {
+    /// Where the heavy barrier is missing, the capacity is all that bounds what a cache strands.
+    pub(super) fn new(packets: usize) -> Self {
+        let capacity = SLOTS.min(packets / if barrier::has_heavy() { 2 } else { 16 });
+        let (top, stolen, next) = Default::default();
+        let slots = UnsafeCell::new([MaybeUninit::uninit(); _]);
+        Self { top, capacity, is_open: AtomicBool::new(false), stolen, next, slots }
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: usize) -> *mut Word {
+        self.slots.get().cast::<Word>().wrapping_add(index)
+    }
+
+    /// The words between two places at or below a top, which the caller has made its own.
+    #[inline(always)]
+    fn words(&self, from: usize, to: usize) -> &[Word] {
+        // SAFETY: the slots below a top hold words, and only `push` writes one, above every top seen.
+        unsafe { core::slice::from_raw_parts(self.slot(from), to - from) }
+    }
+
+    /// Fills all of `out` or none of it, and says which.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the bin's owner.
+    #[inline(always)]
+    pub(super) unsafe fn pop(&self, out: &mut [MaybeUninit<Word>]) -> bool {
+        let top = self.top.load(Relaxed);
+        let Some(rest) = top.checked_sub(out.len()) else { return false };
+        self.top.store(rest, Relaxed);
+        barrier::light();
+        if !self.is_open.load(Relaxed) {
+            self.top.store(top, Release);
+            return false;
+        }
+        out.write_copy_of_slice(self.words(rest, top));
+        true
+    }
+
+    /// Takes all of `words` or none, and says which.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the bin's owner.
+    #[inline(always)]
+    pub(super) unsafe fn push(&self, words: &[Word]) -> bool {
+        let top = self.top.load(Relaxed);
+        if words.len() > self.capacity - top || !self.is_open.load(Relaxed) {
+            return false;
+        }
+        // SAFETY: these slots lie within the capacity, and above the top, where no taker reads.
+        let slots = unsafe { core::slice::from_raw_parts_mut(self.slot(top).cast(), words.len()) };
+        slots
+            .iter_mut()
+            .zip(words)
+            .for_each(|(slot, &word)| *slot = MaybeUninit::new(unshaped(word)));
+        self.top.store(top + words.len(), Release);
+        true
+    }
+
+    fn len(&self) -> usize {
+        self.top.load(Acquire).saturating_sub(self.stolen.get())
+    }
+}
+
+/// Invariants: `free` has room for all `total` packets. A listed bin is alive, and its owner counts
+/// as a handle. None is open while `takers` is above zero, nor with anything stolen.
+struct Central {
+    free: TableVec<Word>,
+    bins: Option<NonNull<Bin>>,
+    takers: usize,
+    handles: usize,
+}
+
+// SAFETY: words are only stored, and a listed bin is shared as its fields say.
+unsafe impl Send for Central {}
+
+impl Central {
+    fn bins<'a>(&self) -> impl Iterator<Item = &'a Bin> + use<'a> {
+        // SAFETY: a listed bin is alive, and the result is used only under the lock.
+        let follow = |bin: Option<NonNull<Bin>>| bin.map(|bin| unsafe { bin.as_ref() });
+        core::iter::successors(follow(self.bins), move |bin| follow(bin.next.get()))
+    }
+
+    fn put(&mut self, words: &[Word]) {
+        self.free.extend_within_capacity(words.iter().copied().map(unshaped));
+    }
+
+    /// Moves as many as there are to `out`, and returns how many.
+    fn take(&mut self, out: &mut [MaybeUninit<Word>]) -> usize {
+        let (rest, count) =
+            (self.free.len().saturating_sub(out.len()), self.free.len().min(out.len()));
+        out[..count].write_copy_of_slice(&self.free[rest..]);
+        self.free.truncate(rest);
+        count
+    }
+
+    /// For a bin's owner: leaves it `keep` words at most, and opens it if it may be.
+    fn spill(&mut self, bin: &Bin, keep: usize) {
+        let (top, stolen) = (bin.top.load(Relaxed), bin.stolen.take());
+        let keep = if stolen == 0 && self.takers == 0 { keep.min(top) } else { 0 };
+        self.put(bin.words(keep + stolen, top));
+        bin.top.store(keep, Relaxed);
+        bin.is_open.store(self.takers == 0, Relaxed);
+    }
+}
+
+pub(super) struct FreeLists {
+    central: Mutex<Central>,
+    total: usize,
+}
+
+impl FreeLists {
+    /// Lists with one handle, and room for `total` packets, which the caller then gives them.
+    pub(super) fn new(tables: SideTables, total: usize) -> Result<Self, Error> {
+        let mut free = TableVec::new(tables);
+        free.reserve_exact(total)?;
+        Ok(Self { central: Mutex::new(Central { free, bins: None, takers: 0, handles: 1 }), total })
+    }
+
+    #[inline]
+    pub(super) fn total(&self) -> usize {
+        self.total
+    }
+
+    pub(super) fn available(&self) -> usize {
+        let central = self.central.lock();
+        self.total.min(central.free.len() + central.bins().map(Bin::len).sum::<usize>())
+    }
+
+    /// Takes `words` back, changes the count of handles, and says whether nothing at all is left.
+    #[must_use]
+    pub(super) fn put(&self, words: &[Word], handles: isize) -> bool {
+        let mut central = self.central.lock();
+        central.put(words);
+        // Forgotten handles must not wrap the count. Lists that have had this many never end.
+        if central.handles < usize::MAX {
+            central.handles = central.handles.wrapping_add_signed(handles);
+        }
+        central.handles == 0 && central.free.len() == self.total
+    }
+
+    /// # Safety
+    ///
+    /// `bin` stays alive and in place until it is removed, and its owner has a handle until then.
+    pub(super) unsafe fn add(&self, bin: &Bin) {
+        let mut central = self.central.lock();
+        bin.next.set(central.bins.replace(bin.into()));
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns `bin`, which is listed here. So it is for the next two methods.
+    pub(super) unsafe fn remove(&self, bin: &Bin) {
+        let mut central = self.central.lock();
+        central.spill(bin, 0);
+        match central.bins().find(|other| other.next.get() == Some(bin.into())) {
+            Some(before) => before.next.set(bin.next.get()),
+            None => central.bins = bin.next.get(),
+        }
+    }
+
+    /// Takes `words` that the bin had no room for, and leaves it half empty.
+    #[inline(never)]
+    pub(super) unsafe fn give(&self, bin: &Bin, words: &[Word]) {
+        let mut central = self.central.lock();
+        central.spill(bin, (bin.capacity / 2).saturating_sub(words.len()));
+        // SAFETY: the caller is the bin's owner.
+        if !unsafe { bin.push(words) } {
+            central.put(words);
+        }
+    }
+
+    /// Fills as much of `out` as there are free packets for, anywhere, and returns how much.
+    #[inline(never)]
+    pub(super) unsafe fn take(&self, bin: &Bin, out: &mut [MaybeUninit<Word>]) -> usize {
+        let mut central = self.central.lock();
+        central.spill(bin, 0);
+        if central.free.len() < out.len() && central.bins().any(|other| other.len() > 0) {
+            central.takers += 1;
+            central.bins().for_each(|other| other.is_open.store(false, Relaxed));
+            drop(central);
+            let may_steal = barrier::heavy();
+            central = self.central.lock();
+            central.takers -= 1;
+            for other in central.bins().filter(|_| may_steal) {
+                // Its owner may be in the middle of a pop, which it will undo.
+                let (stolen, count) = (other.stolen.get(), other.len());
+                central.put(other.words(stolen, stolen + count));
+                other.stolen.set(stolen + count);
+            }
+        }
+        let count = central.take(out);
+        // When few are left, a cache that took many would only have them taken back.
+        let rest = central.free.len() - (bin.capacity / 2).min(central.free.len() / 2);
+        // SAFETY: the caller is the bin's owner.
+        if unsafe { bin.push(&central.free[rest..]) } {
+            central.free.truncate(rest);
+        }
+        count
+    }
+}
