@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use pinpool_core::registrar::Limits;
-use pinpool_core::{Access, Error, ErrorKind, MemoryKind, Registrar, Segment};
+use pinpool_core::{Access, Allowances, Error, ErrorKind, MemoryKind, Registrar, Segment};
 use pinpool_os::{errno, memlock};
 use rdma_sys::{ibv_access_flags as Flags, ibv_dereg_mr, ibv_reg_dmabuf_mr, ibv_reg_mr_iova2};
 
@@ -28,12 +28,12 @@ pub struct Verbs {
 pub struct VerbsBuilder(Verbs);
 
 impl Verbs {
-    /// A registrar that pins, and keeps strict ordering. This reads the memlock limit from the OS.
+    /// A registrar that pins, and keeps strict ordering.
     pub fn new(domain: &Domain) -> Self {
         let mut limits = Limits::default();
         limits.max_len = domain.capabilities().max_len;
         limits.max_count = domain.capabilities().max_count;
-        limits.max_bytes = memlock::budget();
+        limits.allowances = Allowances::named(&domain.device().name);
         Self { domain: domain.clone(), limits, relaxed_ordering: false, on_demand_paging: false }
     }
 
@@ -138,16 +138,13 @@ impl VerbsBuilder {
 
     /// Fails with [`Unsupported`](ErrorKind::Unsupported) if the device lacks what was asked for.
     pub fn build(self) -> Result<Verbs, Error> {
-        let mut verbs = self.0;
+        let verbs = self.0;
         if verbs.limits.max_len == 0 {
             return Err(error(ErrorKind::InvalidArgument, "the largest registration is zero"));
         }
-        if verbs.on_demand_paging {
-            if !verbs.domain.capabilities().on_demand_paging {
-                let error = verbs.lacks("the device has no on-demand paging");
-                return Err(error.with_cure("leave it off, so that the memory is pinned"));
-            }
-            verbs.limits.max_bytes = usize::MAX;
+        if verbs.on_demand_paging && !verbs.domain.capabilities().on_demand_paging {
+            let error = verbs.lacks("the device has no on-demand paging");
+            return Err(error.with_cure("leave it off, so that the memory is pinned"));
         }
         Ok(verbs)
     }
@@ -161,7 +158,11 @@ impl Registrar for Verbs {
     }
 
     fn limits(&self) -> Limits {
-        self.limits
+        if self.on_demand_paging { self.limits } else { memlock::bound(self.limits) }
+    }
+
+    fn pins_by_address(&self) -> bool {
+        false
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<VerbsKey, Error> {

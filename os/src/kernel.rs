@@ -28,6 +28,25 @@ pub fn max_map_count() -> usize {
     read_number("/proc/sys/vm/max_map_count").unwrap_or(65530)
 }
 
+/// The most memory that the process could use: RAM and swap, within its limit on addresses.
+#[allow(unsafe_code, clippy::useless_conversion, reason = "the C types differ among targets")]
+pub fn most_memory() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `sysinfo` is plain integers, and each call writes one value of its argument's type.
+    let machine = unsafe {
+        libc::getrlimit(libc::RLIMIT_AS, &mut limit);
+        let mut info: libc::sysinfo = std::mem::zeroed();
+        (libc::sysinfo(&mut info) == 0).then_some(info)
+    };
+    let memory = machine.map_or(u64::MAX, |it| {
+        (u64::from(it.totalram) + u64::from(it.totalswap)).saturating_mul(it.mem_unit.into())
+    });
+    [usize::try_from(memory), usize::try_from(limit.rlim_cur)]
+        .into_iter()
+        .flatten()
+        .fold(usize::MAX, usize::min)
+}
+
 /// What `uname -r` prints.
 pub fn release(buffer: &mut [u8; 65]) -> Option<&str> {
     read_setting("/proc/sys/kernel/osrelease", buffer)

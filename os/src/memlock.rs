@@ -3,11 +3,21 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use pinpool_core::{Error, ErrorKind};
+use pinpool_core::registrar::Limits;
+use pinpool_core::{Allowances, Error, ErrorKind};
 
 /// How many bytes this thread may pin, or `usize::MAX` if there is no limit or it is exempt.
 pub fn budget() -> usize {
-    if is_exempt() { usize::MAX } else { limit() }
+    Some(limit()).filter(|&limit| limit != usize::MAX && !is_exempt()).unwrap_or(usize::MAX)
+}
+
+/// `limits`, for a registrar that pins against the [`budget`] as it is now.
+pub fn bound(mut limits: Limits) -> Limits {
+    limits.max_bytes = budget();
+    if limits.max_bytes != usize::MAX {
+        limits.allowances = limits.allowances.and(Allowances::MEMLOCK);
+    }
+    limits
 }
 
 fn limit() -> usize {

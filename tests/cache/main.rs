@@ -7,6 +7,7 @@ mod rig;
 // An emulator has neither userfaultfd nor io_uring.
 mod allocator_native;
 mod mappings_native;
+mod memlock_native;
 mod monitor_native;
 mod process_native;
 mod stale_native;

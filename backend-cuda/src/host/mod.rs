@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use key::{CudaKey, Piece};
 use pinpool_core::registrar::Limits;
-use pinpool_core::{Access, Error, ErrorKind, MemoryKind, Registrar, Segment};
+use pinpool_core::{Access, Allowances, Error, ErrorKind, MemoryKind, Registrar, Segment};
 use pinpool_os::page_size;
 use pins::Pins;
 
@@ -139,6 +139,8 @@ impl Registrar for CudaHost {
     fn limits(&self) -> Limits {
         let mut limits = Limits::default();
         (limits.align, limits.overlap, limits.by_address) = (page_size(), false, true);
+        // The driver pins for every context alike, and outside the memlock limit.
+        limits.allowances = Allowances::named("cuda");
         limits
     }
 

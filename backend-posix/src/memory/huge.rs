@@ -57,6 +57,23 @@ pub(super) fn transparent_enabled() -> bool {
     mode.is_some_and(|mode| !mode.contains("[never]")) && !disabled_here
 }
 
+/// The most bytes that the machine's reserved pages of `page` bytes come to. It is `None` if there
+/// are none, since a failed mapping then says more.
+pub(super) fn reserved_bytes(page: usize) -> Option<usize> {
+    let files = match page {
+        GIB_1 => [
+            "/sys/kernel/mm/hugepages/hugepages-1048576kB/nr_hugepages",
+            "/sys/kernel/mm/hugepages/hugepages-1048576kB/nr_overcommit_hugepages",
+        ],
+        _ => [
+            "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
+            "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_overcommit_hugepages",
+        ],
+    };
+    let pages = os::read_number(files[0])?.saturating_add(os::read_number(files[1])?);
+    (pages > 0).then(|| pages.saturating_mul(page))
+}
+
 /// Says why `len` bytes of reserved pages of `page` bytes could not be mapped or faulted in.
 pub(super) fn reserved_error(page: usize, len: usize, cause: &io::Error) -> Error {
     let error = match cause.raw_os_error() {

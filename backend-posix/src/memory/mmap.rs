@@ -228,6 +228,15 @@ unsafe impl Source for Mmap {
         }
     }
 
+    fn most_bytes(&self) -> usize {
+        let reserved = match self.huge_pages {
+            HugePages::Require(HugePageSize::Size2MiB) => huge::reserved_bytes(MIB_2),
+            HugePages::Require(HugePageSize::Size1GiB) => huge::reserved_bytes(GIB_1),
+            _ => None,
+        };
+        reserved.unwrap_or(usize::MAX).min(os::kernel::most_memory())
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         use HugePageSize::{Size1GiB, Size2MiB, Transparent};
         let invalid = |what| Error::new(ErrorKind::InvalidArgument, what).with_backend("mmap");

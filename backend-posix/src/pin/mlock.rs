@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pinpool_core::registrar::Limits;
-use pinpool_core::{Access, Error, ErrorKind, Registrar, Segment};
+use pinpool_core::{Access, Allowances, Error, ErrorKind, Registrar, Segment};
 
 use super::coverage::Coverage;
 use super::unlock::unlock;
@@ -50,7 +50,8 @@ impl Mlock {
     /// Reads the process's limits from the OS. It does not allocate.
     pub fn new() -> Self {
         let mut limits = Limits::default();
-        limits.max_bytes = memlock::budget();
+        // All of them count against one number of mappings.
+        limits.allowances = Allowances::named("mlock");
         limits.by_address = true;
         // Locking part of a mapping makes three of it. Half of the allowance stays the program's.
         limits.max_count = os::kernel::max_map_count() / 4;
@@ -66,7 +67,7 @@ impl Registrar for Mlock {
     }
 
     fn limits(&self) -> Limits {
-        self.limits
+        memlock::bound(self.limits)
     }
 
     /// A lock moves with `mremap`, and `munlock` acts on whatever is at the address by then.

@@ -22,8 +22,8 @@ impl Allowances {
         Self::one(core::ptr::from_ref(device).addr())
     }
 
-    /// For a registrar that names none: all those of one name may share a device.
-    pub(crate) fn named(name: &str) -> Self {
+    /// That of one device, known by its name. A registrar that declares none has that of its own.
+    pub fn named(name: &str) -> Self {
         let hash =
             name.bytes().fold(5381_usize, |hash, byte| hash.wrapping_mul(33) ^ usize::from(byte));
         Self::one(hash.clamp(2, ANY - 1))

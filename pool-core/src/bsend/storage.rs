@@ -5,6 +5,7 @@ use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 
+use crate::allowance::Membership;
 use crate::registrar::Progress;
 use crate::registrar::erased::{AnyKey, AnyRegistrar, Erased};
 use crate::tables::TableBox;
@@ -197,7 +198,18 @@ impl<K> Registered<K> {
         let had_lost_key = core::mem::replace(&mut self.has_lost_key, true);
         self.storage.is_registered = true;
         // SAFETY: `is_registered` keeps the storage until this is undone, and no peer may write.
-        let key = unsafe { AnyKey::register(&**registrar, *tables, &segment, *access, None) };
+        let register =
+            || unsafe { AnyKey::register(&**registrar, *tables, &segment, *access, None) };
+        let has_made_room = |error: &Error| {
+            error.kind() == ErrorKind::Exhausted
+                && !error.registration_left()
+                && error.backend() != Some(crate::tables::NAME)
+                && Membership::default().ask(registrar.limits().allowances, segment.len())
+        };
+        let mut key = register();
+        while key.as_ref().is_err_and(has_made_room) {
+            key = register();
+        }
         self.has_lost_key = had_lost_key || key.as_ref().is_err_and(Error::registration_left);
         self.storage.is_registered = self.has_lost_key || key.is_ok();
         self.live = Some((key?, segment, Progress::default()));

@@ -37,7 +37,8 @@ pub(super) struct Options {
     pub allows_remote: bool,
 }
 
-/// The options, completed from the registrar's limits. They change only at a checkpoint.
+/// The options, completed from the registrar's limits. Short of a checkpoint, only the byte budget
+/// changes.
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
     pub policy: Policy,
@@ -82,6 +83,12 @@ impl Rules {
             max_len,
             overlap: limits.overlap,
         })
+    }
+
+    /// Takes over the byte budget of `new`, and says whether that is larger.
+    pub(super) fn set_budget(&mut self, new: &Self) -> bool {
+        self.merge_limit = new.merge_limit.min(self.max_len);
+        core::mem::replace(&mut self.max_bytes, new.max_bytes) < new.max_bytes
     }
 
     /// The shortest entry that serves as a piece of a longer range: one that cannot be grown.

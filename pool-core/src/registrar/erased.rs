@@ -30,6 +30,7 @@ pub(crate) struct KeyType {
 pub(crate) trait AnyRegistrar: Send + Sync {
     fn name(&self) -> &'static str;
     fn limits(&self) -> Limits;
+    fn pins_by_address(&self) -> bool;
     fn key_type(&self) -> KeyType;
     /// Writes a key to `new`. With `old`, it registers only with the members which that lacks.
     unsafe fn register(
@@ -66,6 +67,10 @@ impl<R: Registrar> AnyRegistrar for Erased<R> {
 
     fn limits(&self) -> Limits {
         Limits::of(&self.0)
+    }
+
+    fn pins_by_address(&self) -> bool {
+        self.0.pins_by_address()
     }
 
     fn key_type(&self) -> KeyType {

@@ -152,6 +152,10 @@ impl<R: Registrar + ?Sized> Registrar for alloc::sync::Arc<R> {
         Limits::of(&**self)
     }
 
+    fn pins_by_address(&self) -> bool {
+        (**self).pins_by_address()
+    }
+
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<R::Key, Error> {
         // SAFETY: the caller lets the device use the range.
         unsafe { (**self).register(segment, access) }

@@ -49,6 +49,10 @@ macro_rules! tuple {
                 Limits::default()$(.and(Limits::of(&self.$index)))+
             }
 
+            fn pins_by_address(&self) -> bool {
+                $(self.$index.pins_by_address())||+
+            }
+
             unsafe fn register(&self, segment: &Segment, access: Access) -> Result<Self::Key, Error> {
                 // SAFETY: the caller lets every member's device use the range.
                 let keys = unsafe { nested!(register self segment access $($index)+) };

@@ -10,6 +10,7 @@ mod hits;
 mod invalidation;
 mod lifecycle;
 mod monitor;
+mod neighbours;
 mod pieces;
 mod threads;
 

@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pinpool_core::registrar::Limits;
-use pinpool_core::{Access, Error, ErrorKind, Registrar, Segment};
+use pinpool_core::{Access, Allowances, Error, ErrorKind, Registrar, Segment};
 
 use crate::os::{self, Process, memlock};
 use table::Table;
@@ -129,7 +129,6 @@ impl IoUringBuilder {
         })?;
         let mut limits = Limits::default();
         (limits.max_len, limits.max_count) = (MAX_LEN, self.slots.len());
-        limits.max_bytes = memlock::budget();
         let free = self.slots.map(|slot| slot as u16).collect();
         Ok(IoUring {
             table,
@@ -165,7 +164,7 @@ impl IoUring {
     fn pin(&self, slot: u16, segment: &Segment, bytes: usize) -> io::Result<()> {
         let buffer = libc::iovec { iov_base: segment.as_ptr().cast(), iov_len: segment.len() };
         let Slots { pinned, settled, .. } = *self.slots();
-        let deadline = settled.filter(|_| pinned.saturating_add(bytes) <= self.limits.max_bytes);
+        let deadline = settled.filter(|_| pinned.saturating_add(bytes) <= memlock::budget());
         loop {
             match self.table.set(slot, buffer) {
                 Err(cause)
@@ -214,7 +213,13 @@ impl Registrar for IoUring {
     fn limits(&self) -> Limits {
         let mut limits = self.limits;
         limits.any_thread = !self.single_issuer.load(Ordering::Relaxed);
-        limits
+        // Those who share the slots share this value, behind a pointer.
+        limits.allowances = Allowances::of(self);
+        memlock::bound(limits)
+    }
+
+    fn pins_by_address(&self) -> bool {
+        false
     }
 
     unsafe fn register(&self, segment: &Segment, _: Access) -> Result<u16, Error> {

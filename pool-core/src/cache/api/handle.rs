@@ -67,7 +67,8 @@ impl<K> Cache<K> {
     ///
     /// - `InvalidArgument`: the range is empty, wraps around or is not mapped.
     /// - `TooLarge`: it is above the byte budget, or needs [pieces](Self::acquire_pieces).
-    /// - `Exhausted`: a budget or the registrar is full, and nothing is idle.
+    /// - `Exhausted`: a budget or the registrar is full, and nothing is idle, here or in the other
+    ///   caches and pools of the device.
     /// - `Busy`: the registrar cannot overlap, and a registration that is in use is in the way.
     ///   Or it is a miss from inside one of the cache's own backends.
     /// - `PermissionDenied`: remote rights were not [allowed](crate::cache::CacheBuilder::remote_access).

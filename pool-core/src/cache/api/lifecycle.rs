@@ -10,10 +10,11 @@ use crate::lifecycle::{Event, Layer, Lifecycle};
 
 impl<K> Drop for Cache<K> {
     fn drop(&mut self) {
-        if self.shared.is_forked() {
+        if self.shared.is_forked() || !self.shared.leave_neighbours() {
             return;
         }
-        // SAFETY: every guard and every call borrows the cache, and its fields are not used again.
+        // SAFETY: every guard and every call borrows the cache, no neighbour is in it, and its fields
+        // are not used again.
         unsafe {
             let _first_panic = self.shared.end(&Exclusive::new());
             drop((ManuallyDrop::take(&mut self.shared), ManuallyDrop::take(&mut self.pools)));

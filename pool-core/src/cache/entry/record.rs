@@ -242,6 +242,10 @@ impl Keys {
         self.registrar.limits()
     }
 
+    pub(crate) fn pins_by_address(&self) -> bool {
+        self.registrar.pins_by_address()
+    }
+
     fn key(&self, entry: EntryRef) -> KeyPtr {
         entry.key_ptr(self.key_type.layout.align())
     }

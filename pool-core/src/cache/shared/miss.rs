@@ -191,9 +191,9 @@ impl SharedCache {
                         Err(_) if is_merged => attempt.may_merge = false,
                         Err(error) => {
                             (attempt.may_merge, rounds) = (false, rounds + 1);
-                            if error.kind() != ErrorKind::Exhausted
-                                || rounds > MOST_ROUNDS
-                                || !self.make_room(&call, deregistered, rounds, &mut attempt)
+                            let (refusal, so_far) = ((&error, request.len), (deregistered, rounds));
+                            if rounds > MOST_ROUNDS
+                                || !self.make_room(&call, refusal, so_far, &mut attempt)
                             {
                                 return Err(error);
                             }
@@ -213,7 +213,16 @@ impl SharedCache {
                 }
                 Err(error) => {
                     let _ = self.run_deregisters(lock);
-                    return Err(error.with_backend(self.registrar_name()));
+                    // The program may have raised its memlock limit.
+                    let is_short =
+                        matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Exhausted);
+                    rounds += 1;
+                    if !(is_short
+                        && rounds <= MOST_ROUNDS
+                        && self.adopt_budget(self.backends.keys.limits()))
+                    {
+                        return Err(error.with_backend(self.registrar_name()));
+                    }
                 }
             }
             lock = self.lock();
@@ -268,7 +277,7 @@ impl SharedCache {
     ) -> Result<Option<bool>, Error> {
         let (keys, start, len) = (&self.backends.keys, entry.start(), entry.len());
         let mut obstacle = plan::obstacle(&lock.table, &lock.rules, entry);
-        let stage = Cell::new(Stage::NotTried);
+        let (stage, misses) = (Cell::new(Stage::NotTried), lock.table.misses());
         let register = || {
             let _ = self.run_deregisters(lock);
             if obstacle.is_some() {
@@ -287,8 +296,9 @@ impl SharedCache {
             stage.set(Stage::Trying);
             keys.register(entry)?;
             stage.set(Stage::Registered);
+            self.join_neighbours(misses);
             // Asked each time, and afterwards, since a run-time list can gain such a member.
-            Ok(Some(entry.allocation_id().is_none() && keys.limits().by_address))
+            Ok(Some(entry.allocation_id().is_none() && keys.pins_by_address()))
         };
         let undo = |table: &mut Table| match stage.get() {
             Stage::Registered => {
@@ -307,28 +317,6 @@ impl SharedCache {
         result.map_err(
             |error| if error.request().is_some() { error } else { error.with_request(len) },
         )
-    }
-
-    /// Makes room in an exhausted registrar, and says whether a retry may find some: it may if more
-    /// than `deregistered` ranges have gone by now.
-    fn make_room(
-        &self,
-        call: &Call<'_>,
-        deregistered: usize,
-        round: u32,
-        attempt: &mut Attempt,
-    ) -> bool {
-        let mut lock = self.lock();
-        let table = &mut lock.table;
-        let has_room = table.deregistered() != deregistered || {
-            let victims = if table.leaving().count == 0 { 1_u32 << (round - 1).min(24) } else { 0 };
-            let _ = (0..victims).all(|_| table.evict_oldest(&self.read));
-            table.leaving().count != 0 || attempt.retry_failed(table, &self.read)
-        };
-        let deregistered = table.deregistered();
-        let _ = self.run_deregisters(lock);
-        let is_over = |it: &Table| it.leaving().count == 0 || it.deregistered() != deregistered;
-        has_room && self.wait_until(call, |locked| is_over(&locked.table)).is_ok()
     }
 
     /// Deregisters what is queued, on the way out of a miss that has no guard for its hold yet.

@@ -6,6 +6,7 @@
 
 mod miss;
 mod phases;
+mod room;
 mod upkeep;
 
 use super::entry::{BY_ADDRESS, EntryRef, Keys, Overlaps, Status};
@@ -62,6 +63,7 @@ pub(super) struct SharedCache {
     backends: Backends,
     options: Options,
     reentry: Reentry,
+    neighbours: room::Neighbours,
     locked: Mutex<Locked>,
 }
 
@@ -86,6 +88,7 @@ impl SharedCache {
             backends,
             options,
             reentry: Reentry::default(),
+            neighbours: room::Neighbours::default(),
             locked: Mutex::new(Locked { table, rules, phase, monitor_error: None }),
         })
     }

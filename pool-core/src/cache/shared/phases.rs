@@ -79,6 +79,7 @@ impl SharedCache {
 
     pub(crate) fn apply(&self, event: Event, alone: &Exclusive) -> Result<(), Error> {
         let (phase, _call) = (self.check(event)?, self.enter()?);
+        self.leave_neighbours();
         if phase == Phase::Running {
             let rules = Rules::new(&self.options, self.backends.keys.limits())?;
             self.published.shortest_piece.store(rules.shortest_piece(), Relaxed);

@@ -91,6 +91,10 @@ impl Table {
         self.deregistered
     }
 
+    pub(super) fn misses(&self) -> u64 {
+        self.stats.misses
+    }
+
     pub(super) fn has_queued(&self) -> bool {
         !self.queue.is_empty()
     }
