@@ -1,8 +1,6 @@
 //! The `alloc` group: pools beside general-purpose allocators and sub-allocators.
 
-mod subjects;
-mod work;
-
+use bench_alloc::{subjects, work};
 use harness::{Bench, Samples, crate_version};
 use subjects::pools::{Cached, Plain, shared_pool};
 use subjects::sub_allocators::{OffsetAllocator, Rlsf, Talc};
@@ -95,7 +93,7 @@ fn pairs(bench: &mut Bench) {
                 case.ops(2_000_000);
                 macro_rules! add {
                     ($name:expr, $make:expr) => {
-                        case.subject($name, || pair($make()))
+                        case.subject($name, || pair::<64>($make()))
                     };
                 }
                 bucket_subjects!(add, $ours);

@@ -1,15 +1,15 @@
-//! pinpool, through its public API with default settings and a key in every buffer.
+//! pinpool, through its public API with default settings. Every buffer's key is read.
 
 use std::ptr::NonNull;
 
 use pinpool::posix::Mmap;
 use pinpool::registrar::FnRegistrar;
 use pinpool::source::BufferSource;
-use pinpool::{Buffer, Host, Local, Mode, Pool, Registrar, Segment, ThreadCache};
+use pinpool::{Buffer, Error, Host, Local, Mode, Pool, Registrar, Segment, ThreadCache};
 
 use super::{Arena, Block, Subject};
 
-type Key = u32;
+pub type Key = u32;
 
 pub fn registrar() -> impl Registrar<Key = Key> {
     FnRegistrar::new("bench", |segment, _| Ok((segment.addr() >> 12) as Key), |_, _| Ok(()))
@@ -17,6 +17,23 @@ pub fn registrar() -> impl Registrar<Key = Key> {
 
 pub fn shared_pool() -> Pool<Key> {
     Pool::builder(Mmap::new()).register(registrar()).build().unwrap()
+}
+
+/// Loads a key into a register, as for a work request.
+#[inline(always)]
+pub fn read_key(key: &Key) {
+    // SAFETY: it emits no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", in(reg) *key as usize, options(nomem, nostack, preserves_flags))
+    }
+}
+
+/// The buffer of a successful allocation, with its key read.
+#[inline(always)]
+pub fn with_key<M: Mode>(result: Result<Buffer<Key, M>, Error>) -> Option<Buffer<Key, M>> {
+    let buffer = result.ok()?;
+    read_key(buffer.keys());
+    Some(buffer)
 }
 
 impl<M: Mode> Block for Buffer<Key, M> {
@@ -40,7 +57,7 @@ impl Subject for Cached {
 
     #[inline(always)]
     fn alloc(&mut self, size: usize) -> Option<Self::Block> {
-        self.0.alloc(size).ok()
+        with_key(self.0.alloc(size))
     }
 
     #[inline(always)]
@@ -81,7 +98,7 @@ impl<M: pinpool::Addressable> Subject for Plain<M> {
 
     #[inline(always)]
     fn alloc(&mut self, size: usize) -> Option<Self::Block> {
-        self.pool.alloc(size).ok()
+        with_key(self.pool.alloc(size))
     }
 
     #[inline(always)]
@@ -90,7 +107,7 @@ impl<M: pinpool::Addressable> Subject for Plain<M> {
     }
 
     fn realloc(&mut self, block: &mut Self::Block, size: usize) -> Option<()> {
-        self.pool.realloc(block, size).ok()
+        self.pool.realloc(block, size).ok().map(|()| read_key(block.keys()))
     }
 
     fn side_tables(&self) -> usize {

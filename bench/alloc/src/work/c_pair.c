@@ -1,4 +1,4 @@
-/* The allocate and free pair as a C program writes it, with every result checked. */
+/* The allocate and free pair as a C program writes it, with its key read and every result checked. */
 #include <pinpool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,8 +42,10 @@ void c_pool_pairs(pinpool_pool *pool, uint64_t ops)
     pinpool_error error;
     while (ops--) {
         void *block;
-        if (pinpool_pool_alloc(pool, 64, 0, &block, &error))
+        pinpool_key key;
+        if (pinpool_pool_alloc(pool, 64, 0, &block, &error) || pinpool_pool_key(pool, block, 0, &key, &error))
             fail(error.message);
+        KEEP(key.local);
         KEEP(block);
         if (pinpool_pool_free(pool, block, &error))
             fail(error.message);

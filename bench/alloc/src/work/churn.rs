@@ -1,4 +1,4 @@
-//! A fixed number of live blocks, of which one at random is replaced at each step.
+//! A fixed number of live blocks, of which one is replaced at each step.
 
 use std::sync::Arc;
 
@@ -21,10 +21,18 @@ pub struct Script {
 }
 
 impl Script {
+    /// Each step replaces a block at random.
     pub fn new(sizes: Sizes, live: usize) -> Self {
         let mut rng = fastrand::Rng::with_seed(1);
         let step = |_| Step { slot: rng.u32(..live as u32), size: sizes.draw(&mut rng) as u32 };
         Self { live, steps: (0..(16 * live).max(1 << 18)).map(step).collect() }
+    }
+
+    /// Each step replaces the oldest block.
+    pub fn queue(sizes: Sizes, live: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let step = |n| Step { slot: (n % live) as u32, size: sizes.draw(&mut rng) as u32 };
+        Self { live, steps: (0..(1usize << 18).next_multiple_of(live)).map(step).collect() }
     }
 }
 

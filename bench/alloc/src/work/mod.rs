@@ -11,8 +11,8 @@ use crate::subjects::{Block, Subject};
 /// Sizes that are uniform in their logarithm.
 #[derive(Clone, Copy)]
 pub struct Sizes {
-    least: usize,
-    most: usize,
+    pub least: usize,
+    pub most: usize,
 }
 
 pub const SMALL: Sizes = Sizes { least: 16, most: 4 << 10 };
@@ -39,15 +39,15 @@ pub fn keep(address: *mut u8) {
     unsafe { std::arch::asm!("/* {0} */", in(reg) address, options(nostack, preserves_flags)) }
 }
 
-/// Allocates and frees 64 bytes.
-pub fn pair<S: Subject>(mut subject: S) -> impl FnMut(u64) -> f64 {
+/// Allocates and frees `SIZE` bytes.
+pub fn pair<const SIZE: usize>(mut subject: impl Subject) -> impl FnMut(u64) -> f64 {
     #[inline(never)]
-    fn pairs(subject: &mut impl Subject, ops: u64) {
+    fn pairs<const SIZE: usize>(subject: &mut impl Subject, ops: u64) {
         for _ in 0..ops {
-            let mut block = subject.must_alloc(64);
+            let mut block = subject.must_alloc(SIZE);
             keep(block.address());
             subject.free(block);
         }
     }
-    move |ops| harness::time(ops, || pairs(&mut subject, ops))
+    move |ops| harness::time(ops, || pairs::<SIZE>(&mut subject, ops))
 }

@@ -1,0 +1,20 @@
+//! Compiles DPDK's loops, whose fast paths are inline functions in its headers, and links it.
+
+fn main() {
+    println!("cargo::rerun-if-changed=src/dpdk.c");
+    #[cfg(feature = "peers")]
+    {
+        let pkg_config = |what: &str| {
+            let output = std::process::Command::new("pkg-config").args([what, "libdpdk"]).output();
+            let output = output.ok().filter(|output| output.status.success());
+            String::from_utf8(output.expect("pkg-config and DPDK are needed").stdout).unwrap()
+        };
+        let mut build = cc::Build::new();
+        pkg_config("--cflags").split_whitespace().for_each(|flag| _ = build.flag(flag));
+        // DPDK's own default, which gives its copies the widest vectors.
+        build.flag_if_supported("-march=native");
+        build.file("src/dpdk.c").warnings_into_errors(true).compile("dpdk_loops");
+        println!("cargo::rustc-link-search={}", pkg_config("--variable=libdir").trim());
+        println!("cargo::rustc-link-lib=rte_mempool\ncargo::rustc-link-lib=rte_eal");
+    }
+}
