@@ -9,6 +9,7 @@ mod caches;
 mod endpoints;
 mod heap;
 mod leaks;
+mod packets;
 mod pools;
 mod registry;
 mod send_buffers;

@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use core::fmt;
+use core::mem::MaybeUninit;
 
 use super::burst::{Burst, foreign};
 use super::free_lists::Bin;
+use super::handle::{Packet, not_held};
 use super::home::HomeRef;
 use crate::tables::TableBox;
 use crate::{Error, ErrorKind, Host, Memory};
@@ -31,8 +33,6 @@ unsafe impl<K: Send + Sync, M: Memory> Sync for PacketCache<K, M> {}
 impl<K, M: Memory> PacketCache<K, M> {
     pub(super) fn new(home: HomeRef<K, M>) -> Result<Self, Error> {
         let bin = TableBox::new(home.tables(), Bin::new(home.lists.total()))?;
-        // SAFETY: the bin is boxed, and the cache has a handle until its drop has removed it.
-        unsafe { home.lists.add(&bin) };
         Ok(Self { bin, home })
     }
 
@@ -50,10 +50,7 @@ impl<K, M: Memory> PacketCache<K, M> {
         if !burst.is_of(&self.home) {
             return Err(foreign());
         }
-        if count > lists.total() {
-            let error = Error::new(ErrorKind::TooLarge, "the burst is larger than its reserve");
-            return Err(error.with_count_limit("the number of packets", lists.total()));
-        }
+        self.admit(count)?;
         // SAFETY: this is the bin's owner, and both calls give packets of the burst's home.
         Ok(unsafe {
             burst.fill(count, |out| if bin.pop(out) { out.len() } else { lists.take(bin, out) })
@@ -70,20 +67,72 @@ impl<K, M: Memory> PacketCache<K, M> {
         // SAFETY: this is the bin's owner.
         unsafe {
             // A full burst is the usual case, and its length is a constant.
-            if !words
+            if let Err(rest) = words
                 .first_chunk::<N>()
                 .map_or_else(|| self.bin.push(words), |all| self.bin.push(all))
             {
-                self.home.lists.give(&self.bin, words);
+                self.home.lists.give(&self.bin, rest);
             }
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit(&self, count: usize) -> Result<(), Error> {
+        let total = self.home.lists.total();
+        if count > total {
+            let error = Error::new(ErrorKind::TooLarge, "the burst is larger than its reserve");
+            return Err(error.with_count_limit("the number of packets", total));
+        }
+        Ok(())
+    }
+
+    /// [`take`](Self::take) for the C ABI, whose packets are as [`Packet::into_raw`] makes them.
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_raw(&mut self, out: &mut [MaybeUninit<*mut u8>]) -> Result<usize, Error> {
+        self.admit(out.len())?;
+        let (bin, lists) = (&*self.bin, &self.home.lists);
+        // SAFETY: this is the bin's owner, and both calls write that many packets, which it owns.
+        unsafe {
+            let count = if bin.pop(out) { out.len() } else { lists.take(bin, out) };
+            for &word in out[..count].assume_init_ref() {
+                Packet::<K, M>::from_word(word).into_raw();
+            }
+            Ok(count)
+        }
+    }
+
+    /// [`give`](Self::give) for the C ABI. It takes all or none, and checks each.
+    ///
+    /// # Safety
+    ///
+    /// No other thread is using any of these packets.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn give_raw(&mut self, raws: &[*mut u8]) -> Result<(), Error> {
+        for (index, &raw) in raws.iter().enumerate() {
+            let error = match self.home.record_at(raw) {
+                Some(record) if record.is_raw() => {
+                    record.set_raw(false);
+                    continue;
+                }
+                Some(_) => not_held(),
+                None => foreign(),
+            };
+            let done = raws[..index].iter().filter_map(|&raw| self.home.record_at(raw));
+            done.for_each(|record| record.set_raw(true));
+            return Err(error.with_detail(format_args!("the packet at index {index}")));
+        }
+        // SAFETY: this is the bin's owner, and each word was checked to be a packet of its home.
+        unsafe { self.bin.push(raws).unwrap_or_else(|rest| self.home.lists.give(&self.bin, rest)) };
         Ok(())
     }
 }
 
 impl<K, M: Memory> Drop for PacketCache<K, M> {
     fn drop(&mut self) {
-        // SAFETY: this is the bin's owner, and `new` listed it.
+        // SAFETY: this is the bin's owner, which has kept it boxed and has a handle still.
         unsafe { self.home.lists.remove(&self.bin) }
     }
 }

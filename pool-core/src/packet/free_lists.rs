@@ -1,7 +1,8 @@
 //! Where free packets wait: a central stack under a lock, and a stack for each cache.
 //!
-//! Caches are taken back as a pool's are. The owner lowers its top, makes a light barrier, and checks
+//! Caches are taken back as a pool's are. The owner moves its top, makes a light barrier, and checks
 //! that it is open. A taker closes it, makes a heavy barrier, and takes what lies below the top.
+//! An owner that finds it closed goes to the lock, so no taker has to visit that cache again.
 #![allow(unsafe_code)]
 
 use core::cell::{Cell, UnsafeCell};
@@ -23,6 +24,9 @@ pub(super) const IS_SHAPED: usize = 1;
 
 const SLOTS: usize = if cfg!(loom) { 4 } else { 512 };
 
+/// More empty bins than this are closed too, so that a refusal need not visit every cache.
+const MAX_EMPTY_BINS: usize = 64;
+
 #[inline(always)]
 pub(super) fn unshaped(word: Word) -> Word {
     word.map_addr(|addr| addr & !IS_SHAPED)
@@ -34,9 +38,10 @@ pub(super) struct Bin {
     top: AtomicUsize,
     capacity: usize,
     is_open: AtomicBool,
-    /// These two belong to the lock. This is how many at the bottom another thread has taken.
+    /// These three belong to the lock. This is how many at the bottom another thread has taken.
     stolen: Cell<usize>,
     next: Cell<Option<NonNull<Bin>>>,
+    previous: Cell<Option<NonNull<Bin>>>,
     slots: UnsafeCell<[MaybeUninit<Word>; SLOTS]>,
 }
 
@@ -44,9 +49,9 @@ impl Bin {
     /// Where the heavy barrier is missing, the capacity is all that bounds what a cache strands.
     pub(super) fn new(packets: usize) -> Self {
         let capacity = SLOTS.min(packets / if barrier::has_heavy() { 2 } else { 16 });
-        let (top, stolen, next) = Default::default();
+        let (top, stolen, next, previous) = Default::default();
         let slots = UnsafeCell::new([MaybeUninit::uninit(); _]);
-        Self { top, capacity, is_open: AtomicBool::new(false), stolen, next, slots }
+        Self { top, capacity, is_open: AtomicBool::new(false), stolen, next, previous, slots }
     }
 
     #[inline(always)]
@@ -80,15 +85,27 @@ impl Bin {
         true
     }
 
-    /// Takes all of `words` or none, and says which.
+    /// Takes all of `words` or none. An error has those that it left, and the caller must then call
+    /// [`FreeLists::give`], even with none.
     ///
     /// # Safety
     ///
     /// The caller is the bin's owner.
     #[inline(always)]
-    pub(super) unsafe fn push(&self, words: &[Word]) -> bool {
+    pub(super) unsafe fn push<'a>(&self, words: &'a [Word]) -> Result<(), &'a [Word]> {
+        // SAFETY: the caller is the bin's owner.
+        if !unsafe { self.append(words) } {
+            return Err(words);
+        }
+        barrier::light();
+        if self.is_open.load(Relaxed) { Ok(()) } else { Err(&[]) }
+    }
+
+    /// For the bin's owner: takes all of `words` or none, and says which.
+    #[inline(always)]
+    unsafe fn append(&self, words: &[Word]) -> bool {
         let top = self.top.load(Relaxed);
-        if words.len() > self.capacity - top || !self.is_open.load(Relaxed) {
+        if words.len() > self.capacity - top {
             return false;
         }
         // SAFETY: these slots lie within the capacity, and above the top, where no taker reads.
@@ -107,7 +124,8 @@ impl Bin {
 }
 
 /// Invariants: `free` has room for all `total` packets. A listed bin is alive, and its owner counts
-/// as a handle. None is open while `takers` is above zero, nor with anything stolen.
+/// as a handle. Every open bin is listed, and an unlisted one has no links. None is open while
+/// `takers` is above zero, nor with anything stolen.
 struct Central {
     free: TableVec<Word>,
     bins: Option<NonNull<Bin>>,
@@ -123,6 +141,26 @@ impl Central {
         // SAFETY: a listed bin is alive, and the result is used only under the lock.
         let follow = |bin: Option<NonNull<Bin>>| bin.map(|bin| unsafe { bin.as_ref() });
         core::iter::successors(follow(self.bins), move |bin| follow(bin.next.get()))
+    }
+
+    fn unlist(&mut self, bin: &Bin) {
+        let (previous, next) = (bin.previous.take(), bin.next.take());
+        // SAFETY: a bin's neighbours are listed, and so alive.
+        let [before, after] = [previous, next].map(|it| it.map(|it| unsafe { it.as_ref() }));
+        after.inspect(|after| after.previous.set(previous));
+        match before {
+            Some(before) => before.next.set(next),
+            None if self.bins == Some(bin.into()) => self.bins = next,
+            None => {}
+        }
+    }
+
+    fn open(&mut self, bin: &Bin) {
+        if bin.previous.get().is_none() && self.bins != Some(bin.into()) {
+            self.bins().next().inspect(|first| first.previous.set(Some(bin.into())));
+            bin.next.set(self.bins.replace(bin.into()));
+        }
+        bin.is_open.store(true, Relaxed);
     }
 
     fn put(&mut self, words: &[Word]) {
@@ -144,7 +182,9 @@ impl Central {
         let keep = if stolen == 0 && self.takers == 0 { keep.min(top) } else { 0 };
         self.put(bin.words(keep + stolen, top));
         bin.top.store(keep, Relaxed);
-        bin.is_open.store(self.takers == 0, Relaxed);
+        if self.takers == 0 {
+            self.open(bin);
+        }
     }
 }
 
@@ -185,22 +225,12 @@ impl FreeLists {
 
     /// # Safety
     ///
-    /// `bin` stays alive and in place until it is removed, and its owner has a handle until then.
-    pub(super) unsafe fn add(&self, bin: &Bin) {
-        let mut central = self.central.lock();
-        bin.next.set(central.bins.replace(bin.into()));
-    }
-
-    /// # Safety
-    ///
-    /// The caller owns `bin`, which is listed here. So it is for the next two methods.
+    /// Here and in the next two methods, the caller owns `bin` and uses it with no other lists. It
+    /// keeps the bin in place, and a handle, until its last call, which is to this one.
     pub(super) unsafe fn remove(&self, bin: &Bin) {
         let mut central = self.central.lock();
         central.spill(bin, 0);
-        match central.bins().find(|other| other.next.get() == Some(bin.into())) {
-            Some(before) => before.next.set(bin.next.get()),
-            None => central.bins = bin.next.get(),
-        }
+        central.unlist(bin);
     }
 
     /// Takes `words` that the bin had no room for, and leaves it half empty.
@@ -209,7 +239,7 @@ impl FreeLists {
         let mut central = self.central.lock();
         central.spill(bin, (bin.capacity / 2).saturating_sub(words.len()));
         // SAFETY: the caller is the bin's owner.
-        if !unsafe { bin.push(words) } {
+        if !(bin.is_open.load(Relaxed) && unsafe { bin.append(words) }) {
             central.put(words);
         }
     }
@@ -219,25 +249,27 @@ impl FreeLists {
     pub(super) unsafe fn take(&self, bin: &Bin, out: &mut [MaybeUninit<Word>]) -> usize {
         let mut central = self.central.lock();
         central.spill(bin, 0);
-        if central.free.len() < out.len() && central.bins().any(|other| other.len() > 0) {
+        let is_worth_it = |(seen, other): (usize, &Bin)| other.len() > 0 || seen == MAX_EMPTY_BINS;
+        if central.free.len() < out.len() && central.bins().enumerate().any(is_worth_it) {
             central.takers += 1;
             central.bins().for_each(|other| other.is_open.store(false, Relaxed));
             drop(central);
             let may_steal = barrier::heavy();
             central = self.central.lock();
             central.takers -= 1;
-            for other in central.bins().filter(|_| may_steal) {
+            while let Some(other) = central.bins().next().filter(|_| may_steal) {
                 // Its owner may be in the middle of a pop, which it will undo.
                 let (stolen, count) = (other.stolen.get(), other.len());
                 central.put(other.words(stolen, stolen + count));
                 other.stolen.set(stolen + count);
+                central.unlist(other);
             }
         }
         let count = central.take(out);
         // When few are left, a cache that took many would only have them taken back.
         let rest = central.free.len() - (bin.capacity / 2).min(central.free.len() / 2);
         // SAFETY: the caller is the bin's owner.
-        if unsafe { bin.push(&central.free[rest..]) } {
+        if bin.is_open.load(Relaxed) && unsafe { bin.append(&central.free[rest..]) } {
             central.free.truncate(rest);
         }
         count

@@ -7,9 +7,9 @@ use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
 use super::free_lists::{IS_SHAPED, Word, unshaped};
-use super::home::{Home, Record};
+use super::home::{Home, IS_ID, IS_RAW, Record};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::{Addressable, Error, ErrorKind, Host, Memory, Readable, Registered};
+use crate::{Addressable, Buffer, Error, ErrorKind, Host, Memory, Readable, Registered};
 
 /// An owned block of a [`PacketReserve`](super::PacketReserve), in one word.
 ///
@@ -17,6 +17,35 @@ use crate::{Addressable, Error, ErrorKind, Host, Memory, Readable, Registered};
 /// [`tailroom`](Self::tailroom) after. It is taken empty, with its reserve's headroom. No method
 /// locks, allocates or searches. Dropping one takes the reserve's lock, so on a hot path give it
 /// back through a [`PacketCache`](super::PacketCache).
+///
+/// Safe code can move a packet,
+///
+/// ```
+/// # use pinpool_core::packet::Packet;
+/// fn pass(packet: Packet, other: Packet) -> [Packet; 2] { [packet, other] }
+/// ```
+///
+/// but cannot clone it, keep it beside its id, or make one up:
+///
+/// ```compile_fail,E0277
+/// # use pinpool_core::packet::Packet;
+/// fn twice(packet: Packet) -> [Packet; 2] { [Clone::clone(&packet), packet] }
+/// ```
+/// ```compile_fail,E0382
+/// # use pinpool_core::packet::Packet;
+/// fn both(packet: Packet) -> (u64, Packet) { (packet.into_id(), packet) }
+/// ```
+/// ```compile_fail,E0423
+/// # use pinpool_core::packet::Packet;
+/// fn forge() -> Packet { Packet(core::ptr::NonNull::dangling()) }
+/// ```
+///
+/// Nor can it put one in a burst unchecked:
+///
+/// ```compile_fail,E0594
+/// # use pinpool_core::packet::{Burst, Packet};
+/// fn smuggle(burst: &mut Burst, packet: Packet) { burst[0] = packet }
+/// ```
 #[repr(transparent)]
 pub struct Packet<K = (), M: Memory = Host>(NonNull<Record<K, M>>);
 
@@ -30,6 +59,11 @@ fn no_room(name: &'static str, room: usize, bytes: usize) -> Error {
     Error::new(ErrorKind::TooLarge, "the bytes do not fit in the packet")
         .with_request(bytes)
         .with_limit(name, room)
+}
+
+#[cold]
+pub(super) fn not_held() -> Error {
+    Error::new(ErrorKind::NotAllocated, "the packet was given back already, or is held as an id")
 }
 
 /// Mixed into each id, so that one from another reserve is all but sure to be refused.
@@ -179,7 +213,7 @@ impl<K, M: Memory> Packet<K, M> {
         let home = unsafe { record.home.as_ref() };
         let index =
             (this.0.addr().get() - home.records().as_ptr().addr()) / size_of::<Record<K, M>>();
-        let ticket = record.ticket.load(Relaxed).wrapping_add(1);
+        let ticket = record.ticket.load(Relaxed) & !IS_RAW | IS_ID;
         let id = u64::from(ticket ^ salt(home)) << 32 | index as u64;
         // Release, and last: whoever redeems the ticket owns the packet, and may end its home.
         record.ticket.store(ticket, Release);
@@ -190,10 +224,55 @@ impl<K, M: Memory> Packet<K, M> {
     pub(super) fn from_id(home: &Home<K, M>, id: u64) -> Option<Self> {
         let (record, ticket) =
             (home.records().get(id as u32 as usize)?, (id >> 32) as u32 ^ salt(home));
-        let redeem =
-            || record.ticket.compare_exchange(ticket, ticket.wrapping_add(1), Acquire, Relaxed);
-        (ticket % 2 == 1 && redeem().is_ok())
+        let next = (ticket | IS_RAW).wrapping_add(IS_ID);
+        let redeem = || record.ticket.compare_exchange(ticket, next, Acquire, Relaxed);
+        (ticket & IS_ID != 0 && redeem().is_ok())
             .then(|| Self(NonNull::from(record).map_addr(|it| it | IS_SHAPED)))
+    }
+}
+
+/// For the C ABI, where a handle is copied freely. So it never changes, and its record says whether
+/// it is held.
+#[doc(hidden)]
+impl<K, M: Memory> Packet<K, M> {
+    #[inline]
+    pub fn into_raw(mut self) -> *mut u8 {
+        self.set_window(self.headroom(), self.len());
+        self.record().set_raw(true);
+        unshaped(self.into_word())
+    }
+
+    /// # Safety
+    ///
+    /// `raw` came from [`into_raw`](Self::into_raw), its reserve is alive, and no other thread is
+    /// using it. The result is not dropped, and is given up only by [`into_id`](Self::into_id).
+    #[inline]
+    pub unsafe fn borrow_raw(raw: NonNull<u8>) -> Result<ManuallyDrop<Self>, Error> {
+        let this = ManuallyDrop::new(Self(raw.map_addr(|it| it | IS_SHAPED).cast()));
+        if this.record().is_raw() { Ok(this) } else { Err(not_held()) }
+    }
+
+    #[inline]
+    pub fn block(&self) -> &Buffer<K, M> {
+        &self.record().buffer
+    }
+
+    /// Takes `front` bytes from the headroom, and makes the rest `len` long.
+    ///
+    /// # Safety
+    ///
+    /// The bytes that this brings in are not read before they are initialised.
+    #[inline]
+    pub unsafe fn reshape(&mut self, front: usize, len: usize) -> Result<(), Error> {
+        let (start, room) = (self.headroom(), self.len() + self.tailroom());
+        if front > start {
+            return Err(no_room("the headroom", start, front));
+        }
+        if len > room {
+            return Err(no_room("the block after its headroom", room, len));
+        }
+        self.set_window(start - front, front + len);
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use core::cell::Cell;
 use core::ptr::NonNull;
 
 use super::free_lists::{FreeLists, Word};
-use crate::sync::atomic::AtomicU32;
+use crate::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::tables::TableVec;
 use crate::{Buffer, Error, Memory, SideTables};
 
@@ -18,8 +18,27 @@ pub(super) struct Record<K, M: Memory> {
     pub(super) headroom: u32,
     pub(super) start: Cell<u32>,
     pub(super) len: Cell<u32>,
-    /// Odd while the packet is held as an id, and different for each such trip.
+    /// It has [`IS_ID`] or [`IS_RAW`] at most, below a count of the packet's trips as an id.
     pub(super) ticket: AtomicU32,
+}
+
+/// The packet is held as an id.
+pub(super) const IS_ID: u32 = 1;
+/// The packet is held by a C program.
+pub(super) const IS_RAW: u32 = 2;
+
+impl<K, M: Memory> Record<K, M> {
+    #[inline(always)]
+    pub(super) fn is_raw(&self) -> bool {
+        self.ticket.load(Relaxed) & IS_RAW != 0
+    }
+
+    /// Only the packet's owner calls this.
+    #[inline(always)]
+    pub(super) fn set_raw(&self, is_raw: bool) {
+        let others = self.ticket.load(Relaxed) & !IS_RAW;
+        self.ticket.store(others | if is_raw { IS_RAW } else { 0 }, Relaxed);
+    }
 }
 
 pub(super) struct Home<K, M: Memory> {
@@ -31,6 +50,14 @@ impl<K, M: Memory> Home<K, M> {
     #[inline(always)]
     pub(super) fn records(&self) -> &[Record<K, M>] {
         &self.records
+    }
+
+    /// The record that starts at `word`, if it is one of these.
+    #[inline(always)]
+    pub(super) fn record_at(&self, word: Word) -> Option<&Record<K, M>> {
+        let offset = word.addr().wrapping_sub(self.records.as_ptr().addr());
+        let size = size_of::<Record<K, M>>();
+        self.records().get(offset / size).filter(|_| offset.is_multiple_of(size))
     }
 
     /// Takes packets back, changes the count of handles, and frees the home if nothing is left.

@@ -33,6 +33,24 @@ fn a_cached_packet_goes_to_its_owner_or_to_a_taker_and_none_is_lost() {
 }
 
 #[test]
+fn a_packet_given_while_its_cache_is_taken_back_is_not_stranded() {
+    model(|| {
+        let packets = packets();
+        let (mut cache, mut burst) = (packets.cache().unwrap(), packets.burst::<4>());
+        cache.take(&mut burst, 1).unwrap();
+        let owner = spawn(move || {
+            cache.give(&mut burst).unwrap();
+            cache
+        });
+        let (mut taker, mut ours) = (packets.cache().unwrap(), packets.burst::<4>());
+        assert!(taker.take(&mut ours, 4).unwrap() >= 3);
+        let _cache = owner.join().unwrap();
+        taker.take(&mut ours, 4).unwrap();
+        assert_eq!((ours.len(), packets.available()), (4, 0));
+    });
+}
+
+#[test]
 fn an_id_comes_back_once() {
     model(|| {
         let packets = packets();

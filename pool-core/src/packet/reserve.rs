@@ -59,6 +59,9 @@ impl<K, M: Memory> PacketReserveBuilder<'_, K, M> {
             let error = Error::invalid("the headroom is larger than the block");
             return Err(error.with_request(headroom).with_limit("the block", size));
         }
+        if count == 0 {
+            return Err(Error::invalid("a reserve needs at least one packet"));
+        }
         if count > MAX_PACKETS {
             let error = Error::new(ErrorKind::TooLarge, "a reserve cannot have so many packets");
             return Err(error.with_count_limit("the most", MAX_PACKETS));
@@ -66,6 +69,8 @@ impl<K, M: Memory> PacketReserveBuilder<'_, K, M> {
         let blocks = pool.reserve(size).align(align).initial(count).step(0).build()?;
         let next = || {
             let mut buffer = blocks.alloc()?;
+            // A lazy pool registers here, so that a packet's keys neither wait nor fail.
+            buffer.try_keys()?;
             hook(&mut buffer)?;
             let is_whole = buffer.capacity() == size;
             is_whole
