@@ -11,8 +11,11 @@ fn main() {
         };
         let mut build = cc::Build::new();
         pkg_config("--cflags").split_whitespace().for_each(|flag| _ = build.flag(flag));
-        // DPDK's own default, which gives its copies the widest vectors.
-        build.flag_if_supported("-march=native");
+        // DPDK's own default makes its bursts a fifth faster. AVX-512 adds nothing and stops
+        // valgrind, and GCC's vectorising of the cache's length slows a single get.
+        for flag in ["-march=native", "-mno-avx512f", "-fno-tree-slp-vectorize"] {
+            build.flag_if_supported(flag);
+        }
         build.file("src/dpdk.c").warnings_into_errors(true).compile("dpdk_loops");
         println!("cargo::rustc-link-search={}", pkg_config("--variable=libdir").trim());
         println!("cargo::rustc-link-lib=rte_mempool\ncargo::rustc-link-lib=rte_eal");

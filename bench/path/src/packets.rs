@@ -66,7 +66,7 @@ impl Subject for Reserved {
 
     #[inline(always)]
     fn alloc(&mut self, _: usize) -> Option<Self::Block> {
-        with_key(self.reserve.alloc())
+        Some(with_key(self.reserve.alloc().ok()?))
     }
 
     #[inline(always)]

@@ -24,7 +24,7 @@ impl Subject for Many {
         // The cheapest generator, since its cost is added to both sides of the ratio.
         self.random = self.random.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(1);
         let chosen = ((self.random >> 32) * self.pools.len() as u64) >> 32;
-        with_key(self.pools[chosen as usize].alloc(size))
+        Some(with_key(self.pools[chosen as usize].alloc(size).ok()?))
     }
 
     #[inline(always)]
@@ -41,7 +41,7 @@ impl<const TO: usize> Subject for Aligned<TO> {
 
     #[inline(always)]
     fn alloc(&mut self, size: usize) -> Option<Self::Block> {
-        with_key(self.0.alloc_aligned(size, TO))
+        Some(with_key(self.0.alloc_aligned(size, TO).ok()?))
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use pinpool::posix::Mmap;
 use pinpool::registrar::FnRegistrar;
 use pinpool::source::BufferSource;
-use pinpool::{Buffer, Error, Host, Local, Mode, Pool, Registrar, Segment, ThreadCache};
+use pinpool::{Buffer, Host, Local, Mode, Pool, Registrar, Segment, ThreadCache};
 
 use super::{Arena, Block, Subject};
 
@@ -28,12 +28,11 @@ pub fn read_key(key: &Key) {
     }
 }
 
-/// The buffer of a successful allocation, with its key read.
+/// The buffer, with its key read.
 #[inline(always)]
-pub fn with_key<M: Mode>(result: Result<Buffer<Key, M>, Error>) -> Option<Buffer<Key, M>> {
-    let buffer = result.ok()?;
+pub fn with_key<M: Mode>(buffer: Buffer<Key, M>) -> Buffer<Key, M> {
     read_key(buffer.keys());
-    Some(buffer)
+    buffer
 }
 
 impl<M: Mode> Block for Buffer<Key, M> {
@@ -57,7 +56,7 @@ impl Subject for Cached {
 
     #[inline(always)]
     fn alloc(&mut self, size: usize) -> Option<Self::Block> {
-        with_key(self.0.alloc(size))
+        Some(with_key(self.0.alloc(size).ok()?))
     }
 
     #[inline(always)]
@@ -98,7 +97,7 @@ impl<M: pinpool::Addressable> Subject for Plain<M> {
 
     #[inline(always)]
     fn alloc(&mut self, size: usize) -> Option<Self::Block> {
-        with_key(self.pool.alloc(size))
+        Some(with_key(self.pool.alloc(size).ok()?))
     }
 
     #[inline(always)]
