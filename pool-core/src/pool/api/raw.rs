@@ -80,7 +80,7 @@ pub(super) mod cached {
             align: usize,
         ) -> Option<NonNull<u8>> {
             let cache = self.running_cache(thread)?;
-            let block = cache.pop(size, align, Some(self.shared.tag()))?;
+            let block = cache.pop(size, align, true)?;
             let ptr = block.ptr();
             poison::mark(M::HOST, ptr.as_ptr(), size, true);
             // SAFETY: a cache holds only blocks in slabs.

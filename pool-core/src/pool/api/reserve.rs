@@ -131,9 +131,7 @@ impl<K, M: Mode> Reserve<K, M> {
             shape: &ReserveShape,
             cache: Option<Rec<LocalBins>>,
         ) -> Result<Block, Error> {
-            if let Some(entry) =
-                cache.and_then(|it| it.pop_entry(shape.class, shape.size, Some(shared.tag())))
-            {
+            if let Some(entry) = cache.and_then(|it| it.pop_entry(shape.class, shape.size, true)) {
                 return Ok(shape.block(entry));
             }
             let mut slot = [None];
@@ -141,8 +139,8 @@ impl<K, M: Mode> Reserve<K, M> {
             Ok(slot[0].take().expect("a batch fills every slot"))
         }
         let (shared, shape) = (&*self.pool.shared, &self.shape);
-        let tag = fast_path::tag_to_check::<M>(shared);
-        if let Some(entry) = at_hand.and_then(|cache| cache.pop_entry(shape.class, shape.size, tag))
+        if let Some(entry) =
+            at_hand.and_then(|cache| cache.pop_entry(shape.class, shape.size, !M::LOCAL))
         {
             return Ok(Buffer::new(shape.block(entry)));
         }
@@ -160,10 +158,10 @@ impl<K, M: Mode> Reserve<K, M> {
         let (shared, shape) = (&*self.pool.shared, &self.shape);
         let cache =
             fast_path::cache_at_hand::<M>(shared).or_else(|| fast_path::own_cache::<M>(shared));
-        let (count, tag) = (slots.len(), fast_path::tag_to_check::<M>(shared));
+        let count = slots.len();
         let cache = cache.as_deref().filter(|_| count > 0);
         let Some(entries) =
-            cache.and_then(|it| it.pop_entries(shape.class, count, shape.size, tag))
+            cache.and_then(|it| it.pop_entries(shape.class, count, shape.size, !M::LOCAL))
         else {
             return shared.take_reserved(shape, cache, slots, Buffer::new);
         };

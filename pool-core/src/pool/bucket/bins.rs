@@ -207,16 +207,11 @@ impl LocalBins {
         })
     }
 
-    /// With `tag`, which is the pool's, it gives nothing if another thread may be taking the block.
+    /// If the pool `is_shared`, it gives nothing while another thread may be taking the block.
     #[inline(always)]
-    pub(in crate::pool) fn pop(
-        &self,
-        size: usize,
-        align: usize,
-        tag: Option<usize>,
-    ) -> Option<Block> {
+    pub(in crate::pool) fn pop(&self, size: usize, align: usize, is_shared: bool) -> Option<Block> {
         let class = class_of(size, align);
-        Some(Block::in_slab(self.pop_entry(class, size, tag)?, class, size, align))
+        Some(Block::in_slab(self.pop_entry(class, size, is_shared)?, class, size, align))
     }
 
     #[inline(always)]
@@ -224,12 +219,12 @@ impl LocalBins {
         &self,
         class: usize,
         size: usize,
-        tag: Option<usize>,
+        is_shared: bool,
     ) -> Option<Entry> {
         let top = self.bins[class & HEAP].top.load(Relaxed);
         // SAFETY: below the top lies a block, or the guard.
         let entry = unsafe { top.sub(1).read() }?;
-        self.lower(class, (top, 1), size, tag).then_some(entry)
+        self.lower(class, (top, 1), size, is_shared).then_some(entry)
     }
 
     /// Takes `count` blocks at once, or none.
@@ -239,10 +234,10 @@ impl LocalBins {
         class: usize,
         count: usize,
         size: usize,
-        tag: Option<usize>,
+        is_shared: bool,
     ) -> Option<&[Entry]> {
         let (top, len) = (self.bins[class & HEAP].top.load(Relaxed), self.len(class));
-        (count <= len && self.lower(class, (top, count), size, tag))
+        (count <= len && self.lower(class, (top, count), size, is_shared))
             .then(|| self.entries(class, len - count, len))
     }
 
@@ -253,11 +248,11 @@ impl LocalBins {
         class: usize,
         (top, count): (*mut Slot, usize),
         size: usize,
-        tag: Option<usize>,
+        is_shared: bool,
     ) -> bool {
         let bin = &self.bins[class & HEAP];
         bin.top.store(top.wrapping_sub(count), Relaxed);
-        if tag.is_some_and(|tag| self.has_closed_since(tag)) {
+        if is_shared && self.has_closed() {
             bin.top.store(top, Release);
             return false;
         }
@@ -266,10 +261,9 @@ impl LocalBins {
         true
     }
 
-    /// Takes `block` if it is this pool's, has no fence, and has room, and returns the tag that it
-    /// had then. If not, it hands the block back.
+    /// Takes `block` if it is this pool's, has no fence, and has room. If not, it hands it back.
     #[inline(always)]
-    pub(in crate::pool) fn push(&self, block: Block) -> Result<usize, Block> {
+    pub(in crate::pool) fn push(&self, block: Block) -> Result<(), Block> {
         let bin = &self.bins[block.class()];
         let (top, tag) = (bin.top.load(Relaxed), block.header().cache_tag());
         if top == bin.end.get() || tag != self.tag() {
@@ -280,14 +274,14 @@ impl LocalBins {
         bump(&self.counts.freed_bytes, block.size());
         // Release, and last: once another thread counts this block as free, it may end the pool.
         bin.top.store(top.wrapping_add(1), Release);
-        Ok(tag)
+        Ok(())
     }
 
     /// Called after a top has moved. If it is `false`, whoever closes the cache will see that top.
     #[inline(always)]
-    pub(in crate::pool) fn has_closed_since(&self, tag: usize) -> bool {
+    pub(in crate::pool) fn has_closed(&self) -> bool {
         crate::barrier::light();
-        let has_closed = self.tag() != tag;
+        let has_closed = !self.is_open();
         if has_closed {
             core::hint::cold_path();
         }

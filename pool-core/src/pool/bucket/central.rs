@@ -65,14 +65,11 @@ impl Buckets {
     ) -> Option<(Entry, usize)> {
         let stack = &mut self.classes.get_mut(class)?.stack;
         let entry = stack.pop()?;
-        let refill = |cache: &LocalBins| {
-            cache.refill(
-                class,
-                stack,
-                (cache.capacity(class) / 2 - 1).saturating_sub(cache.len(class)),
-            )
+        let Some(cache) = cache.filter(|cache| cache.capacity(class) > 3) else {
+            return Some((entry, 0));
         };
-        Some((entry, cache.filter(|cache| cache.capacity(class) > 1).map_or(0, refill)))
+        let most = (cache.capacity(class) / 2 - 1).saturating_sub(cache.len(class));
+        Some((entry, cache.refill(class, stack, most)))
     }
 
     /// [`take_stacked`](Self::take_stacked), or else the same from a slab, which may be new.

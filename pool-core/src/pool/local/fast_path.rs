@@ -22,7 +22,7 @@ pub(in crate::pool) fn alloc<M: Mode>(
     }
     let tag = pool.tag();
     if let Some(cache) = thread_local::recent(tag).filter(|cache| cache.tag() == tag)
-        && let Some(block) = cache.pop(size, align, Some(tag))
+        && let Some(block) = cache.pop(size, align, true)
     {
         return Ok(block);
     }
@@ -39,8 +39,7 @@ pub(in crate::pool) fn alloc_through<M: Mode>(
     size: usize,
     align: usize,
 ) -> Result<Block, Error> {
-    let tag = tag_to_check::<M>(pool);
-    if let Some(block) = cache.and_then(|cache| cache.pop(size, align, tag)) {
+    if let Some(block) = cache.and_then(|cache| cache.pop(size, align, !M::LOCAL)) {
         return Ok(block);
     }
     core::hint::cold_path();
@@ -50,7 +49,7 @@ pub(in crate::pool) fn alloc_through<M: Mode>(
 #[inline(never)]
 fn alloc_shared(pool: &Shared, size: usize, align: usize) -> Result<Block, Error> {
     let cache = thread_local::for_alloc(pool);
-    match cache.and_then(|cache| cache.pop(size, align, Some(pool.tag()))) {
+    match cache.and_then(|cache| cache.pop(size, align, true)) {
         Some(block) => Ok(block),
         None => pool.alloc_slow(cache.as_deref(), size, align),
     }
@@ -80,12 +79,6 @@ pub(in crate::pool) fn own_cache<M: Mode>(pool: &Shared) -> Option<Rec<LocalBins
     if M::LOCAL { pool.local_cache() } else { thread_local::for_alloc(pool) }
 }
 
-/// What a pop checks its cache against. No other thread takes from a pool for one thread.
-#[inline(always)]
-pub(in crate::pool) fn tag_to_check<M: Mode>(pool: &Shared) -> Option<usize> {
-    (!M::LOCAL).then(|| pool.tag())
-}
-
 /// `M` is the mode of the block's pool.
 #[inline(always)]
 pub(in crate::pool) fn free<M: Mode>(block: Block) {
@@ -113,8 +106,8 @@ pub(in crate::pool) fn free_through<M: Mode>(cache: Rec<LocalBins>, block: Block
 /// Offers `block` to the calling thread's cache, for any pool.
 #[inline(always)]
 pub(in crate::pool) fn push<M: Mode>(cache: Rec<LocalBins>, block: Block) -> Result<(), Block> {
-    let tag = cache.push(block)?;
-    if !M::LOCAL && cache.has_closed_since(tag) {
+    cache.push(block)?;
+    if !M::LOCAL && cache.has_closed() {
         Shared::flush(cache);
     }
     Ok(())

@@ -181,14 +181,19 @@ impl Segments {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::pool) fn remove_user(&mut self, segment: Rec<SegmentRecord>) {
         let mapping = segment.mapping();
         if mapping.users.replace(mapping.users.get() - 1) == 1 {
-            self.idle += mapping.held.get();
-            self.placement.end_run();
-            self.has_due |= self.is_due(&mapping);
+            self.note_idle(&mapping);
         }
+    }
+
+    #[cold]
+    fn note_idle(&mut self, mapping: &Mapping) {
+        self.idle += mapping.held.get();
+        self.placement.end_run();
+        self.has_due |= self.is_due(mapping);
     }
 
     /// Remembers a heap block that becomes a raw pointer.
