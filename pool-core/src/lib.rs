@@ -35,6 +35,9 @@ mod memory;
 mod ordered;
 pub mod packet;
 mod pool;
+#[cfg(all(feature = "std", target_os = "linux"))]
+#[doc(hidden)]
+pub mod process;
 mod range_index;
 mod refused;
 pub mod registrar;

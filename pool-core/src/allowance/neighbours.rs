@@ -3,7 +3,7 @@
 
 use core::cell::Cell;
 use core::ptr::{self, NonNull};
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::ids::{Allowances, MakeWay};
@@ -20,7 +20,7 @@ type Link = Cell<Option<NonNull<Membership>>>;
 #[derive(Default)]
 pub(crate) struct Membership {
     /// The process in whose list it is, or 0.
-    process: Cell<u32>,
+    process: Cell<usize>,
     links: [Link; 2],
     /// `None` once it is leaving.
     user: Cell<Option<NonNull<dyn MakeWay>>>,
@@ -47,7 +47,7 @@ static LIST: Membership = Membership {
 
 /// The id of the process whose thread holds the lock, or 0. So a forked child can tell that the
 /// holder is not there.
-static HOLDER: AtomicU32 = AtomicU32::new(0);
+static HOLDER: AtomicUsize = AtomicUsize::new(0);
 
 std::thread_local! {
     /// The member whose `make_way` this thread is in.
@@ -58,8 +58,12 @@ const BEFORE: usize = 0;
 const AFTER: usize = 1;
 
 /// Runs `work`, which calls no foreign code, under the lock, with the id of this process.
-fn locked<T>(work: impl FnOnce(u32) -> T) -> T {
-    let (process, mut backoff) = (std::process::id(), Backoff::default());
+fn locked<T>(work: impl FnOnce(usize) -> T) -> T {
+    #[cfg(target_os = "linux")]
+    let process = crate::process::Process::current().number();
+    #[cfg(not(target_os = "linux"))]
+    let process = std::process::id() as usize;
+    let mut backoff = Backoff::default();
     while HOLDER.fetch_update(Acquire, Relaxed, |it| (it != process).then_some(process)).is_err() {
         backoff.wait();
     }

@@ -89,3 +89,28 @@ fn a_pool_has_ended_when_its_drop_returns_though_neighbours_are_visiting() {
     thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
     assert_eq!(nic.live(), 0);
 }
+
+#[test]
+fn a_neighbour_never_runs_a_pools_fences() {
+    let nic = device();
+    let [first, second] = [(); 2].map(|()| builder(&nic).build().unwrap());
+    let queue = Arc::new(std::sync::Mutex::new(()));
+    let held = queue.clone();
+    let is_done = move || held.try_lock().map(|_| true).expect("the lock's holder ran the fence");
+    first.alloc(7 * MIB).unwrap().retire(is_done).unwrap();
+    let guard = queue.lock();
+    assert_eq!(kind(second.alloc(7 * MIB)), ErrorKind::Exhausted);
+    drop(guard);
+    first.poll();
+    second.alloc(7 * MIB).unwrap();
+}
+
+#[test]
+fn a_thread_that_the_registrar_refused_is_not_the_one_that_a_pool_makes_way_on() {
+    let nic = device().with_limits(|limits| limits.any_thread = false);
+    let [first, second] = [(); 2].map(|()| builder(&nic).build().unwrap());
+    let refused = thread::scope(|scope| scope.spawn(|| kind(first.alloc(64))).join().unwrap());
+    assert_eq!(refused, ErrorKind::WrongThread);
+    drop(first.alloc(7 * MIB).unwrap());
+    second.alloc(7 * MIB).unwrap();
+}

@@ -61,3 +61,13 @@ fn a_fill_that_fails_leaves_the_pool_as_it_was() {
     pool.prefill(10 * MIB + 48, 1, drop).unwrap();
     assert_eq!(pool.stats().held_bytes, 10 * MIB + 48);
 }
+
+#[test]
+fn progress_never_counts_more_than_is_there_whatever_the_segment_size() {
+    for segment_size in [MIB, usize::MAX] {
+        let builder = Pool::builder(MockSource::device()).segment_size(segment_size);
+        let (pool, mut last) = (builder.limit(4 * MIB + 16).build().unwrap(), 0);
+        pool.prefill(4 * MIB + 16, 1, |ready| last = ready).unwrap();
+        assert_eq!(last, pool.stats().held_bytes);
+    }
+}

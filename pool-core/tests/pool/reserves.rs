@@ -1,5 +1,11 @@
 //! Reserves of exact-size blocks.
 
+use std::collections::HashSet;
+use std::sync::{Barrier, Mutex};
+use std::thread;
+
+use pinpool_core::{Device, Reserve};
+
 use super::*;
 
 #[test]
@@ -78,4 +84,89 @@ fn a_dropped_reserve_gives_its_memory_back_with_its_last_block() {
     unsafe { pool.free_raw(buffer.into_raw().as_ptr()) }.unwrap();
     pool.trim().unwrap();
     assert_eq!(rig.live(), (0, 0));
+}
+
+/// Leaves blocks of `reserve` in the caches of eight threads, and runs `test` while they are blocked.
+fn with_blocked_caches(reserve: &Reserve<MockKey, Device>, test: impl FnOnce()) {
+    let (freed, over) = (Barrier::new(2), Mutex::new(()));
+    thread::scope(|scope| {
+        let _not_yet = over.lock().unwrap();
+        for _ in 0..8 {
+            scope.spawn(|| {
+                (0..3).for_each(|_| drop([(); 40].map(|()| reserve.alloc().unwrap())));
+                freed.wait();
+                drop(over.lock());
+                reserve.alloc().unwrap();
+            });
+            freed.wait();
+        }
+        test();
+    });
+}
+
+fn every_block_can_be_had_whatever_blocked_threads_have_cached() -> usize {
+    let pool = Rig::over(MockSource::device()).pool();
+    let reserve = pool.reserve(2176).initial(1000).step(0).build().unwrap();
+    let mut cached = 0;
+    with_blocked_caches(&reserve, || {
+        cached = pool.stats().thread_cache_bytes;
+        assert_eq!(reserve.available(), 1000);
+        let all: Vec<_> = std::iter::from_fn(|| reserve.alloc().ok()).collect();
+        let distinct: HashSet<_> = all.iter().map(|block| block.as_ptr()).collect();
+        assert_eq!((all.len(), distinct.len(), reserve.available()), (1000, 1000, 0));
+    });
+    pool.check_invariants();
+    cached
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_reserve_refuses_only_when_every_block_is_in_use() {
+    assert!(every_block_can_be_had_whatever_blocked_threads_have_cached() >= 8 * 40 * 2176);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn native_with_no_barrier_threads_cache_none_of_a_reserve_unasked() {
+    let sandboxed = thread::spawn(|| {
+        pinpool_test_support::forbid(libc::SYS_membarrier);
+        every_block_can_be_had_whatever_blocked_threads_have_cached()
+    });
+    assert_eq!(sandboxed.join().unwrap(), 0);
+}
+
+#[test]
+fn a_new_reserve_never_gets_a_block_that_was_cached_for_an_old_one() {
+    let pool = Rig::over(MockSource::device()).pool();
+    let mut cache = pool.thread_cache().unwrap();
+    for size in (1..40).map(|it| it * 208) {
+        let reserve = pool.reserve(size).initial(64).step(0).build().unwrap();
+        let mut all = [(); 64].map(|()| cache.alloc_from(&reserve).unwrap());
+        all.sort_by_key(|block| block.as_ptr());
+        assert!(all.windows(2).all(|it| it[1].as_ptr().addr() - it[0].as_ptr().addr() >= size));
+        assert_eq!(kind(reserve.alloc()), ErrorKind::Exhausted);
+        cache.free_batch(all);
+    }
+    pool.trim().unwrap();
+    assert_eq!(pool.stats().held_bytes, 0);
+}
+
+#[test]
+fn reserves_beyond_those_that_caches_have_room_for_work_alike() {
+    let pool = Rig::over(MockSource::device()).pool();
+    let build = |index: usize| pool.reserve(64 + index).initial(8).step(0).build().unwrap();
+    let reserves: Vec<_> = (0..400).map(build).collect();
+    for (index, reserve) in reserves.iter().enumerate().cycle().take(800) {
+        let all: Vec<_> = std::iter::from_fn(|| reserve.alloc().ok()).collect();
+        assert!(all.len() == 8 && all.iter().all(|block| block.capacity() == 64 + index));
+    }
+    pool.check_invariants();
+}
+
+#[test]
+fn a_cache_refuses_another_pools_reserve() {
+    let [ours, theirs] = [(); 2].map(|()| Rig::over(MockSource::device()).pool());
+    let reserve = theirs.reserve(64).initial(1).build().unwrap();
+    let refused = ours.thread_cache().unwrap().alloc_from(&reserve);
+    assert_eq!((kind(refused), reserve.available()), (ErrorKind::InvalidArgument, 1));
 }

@@ -202,3 +202,32 @@ fn a_registrar_bound_to_one_thread_leaves_its_work_for_that_thread() {
         (20 * MIB, Ok(20 * MIB), (0, 0))
     );
 }
+
+#[test]
+fn among_a_thousand_pools_each_block_comes_from_its_own_with_no_lock() {
+    let (lock, source) = (CountingLock::default(), MockSource::device());
+    let build = |_| Pool::builder(source.clone()).lock(lock.clone()).thread_cache_size(KIB);
+    let pools: Vec<_> = (0..1000).map(|index| build(index).build().unwrap()).collect();
+    let blocks: Vec<_> = pools.iter().map(|pool| pool.alloc(16).unwrap().as_ptr()).collect();
+    let (before, mut rng) = (lock.0.1.load(SeqCst), fastrand::Rng::with_seed(1));
+    for index in (0..20_000).map(|_| rng.usize(..1000)) {
+        assert_eq!(pools[index].alloc(16).unwrap().as_ptr(), blocks[index]);
+    }
+    assert_eq!(lock.0.1.load(SeqCst), before);
+    drop(pools);
+    assert_eq!(source.live(), 0);
+}
+
+#[test]
+fn a_thread_does_not_keep_the_caches_of_pools_that_have_ended_elsewhere() {
+    static TABLES: pinpool_core::testing::MockTables = pinpool_core::testing::MockTables::new();
+    let mut most = 0;
+    for round in 0..500 {
+        let builder = Pool::builder(MockSource::device()).side_tables(TABLES.side_tables());
+        let pool = builder.build().unwrap();
+        drop(pool.alloc(64).unwrap());
+        thread::spawn(move || drop(pool)).join().unwrap();
+        most = if round < 20 { most.max(TABLES.live_bytes()) } else { most };
+    }
+    assert!(TABLES.live_bytes() <= most);
+}

@@ -171,3 +171,18 @@ fn many_threads_that_want_more_than_the_limit_between_them_all_finish() {
     thread::scope(|scope| (0..8).for_each(|seed| _ = scope.spawn(move || work(seed))));
     pool.check_invariants();
 }
+
+#[test]
+fn a_request_that_an_arena_can_never_align_fails_once_the_pool_is_empty() {
+    #[repr(align(4096))]
+    struct Arena([std::mem::MaybeUninit<u8>; 68 * KIB]);
+    static mut ARENA: Arena = Arena([std::mem::MaybeUninit::uninit(); _]);
+    let arena = unsafe { &mut (&raw mut ARENA).as_mut().unwrap().0[64..][..64 * KIB] };
+    let pool = Pool::builder(pinpool_core::source::BufferSource::new(arena)).build().unwrap();
+    let live = pool.alloc(64).unwrap();
+    let mut hopeless = Task::waiting(pool.alloc_async(63 * KIB, 4096));
+    let mut next = Task::waiting(pool.alloc_async(64, 16));
+    drop(live);
+    assert_eq!(kind(hopeless.run().unwrap()), ErrorKind::Exhausted);
+    next.run().unwrap().unwrap();
+}

@@ -140,7 +140,9 @@ impl Model {
             }
             12 => {
                 let (reserve, size) = self.reserve.as_ref()?;
-                self.add(reserve.alloc(), *size, 1, a);
+                let block =
+                    if a % 2 == 0 { reserve.alloc() } else { self.cache.alloc_from(reserve) };
+                self.add(block, *size, 1, a);
             }
             13 => {
                 let mut slots: Vec<_> = (0..a % 12).map(|_| None).collect();

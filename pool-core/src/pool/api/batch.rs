@@ -117,7 +117,7 @@ impl<K, M: Mode> ThreadCache<K, M> {
     ) -> Result<(), Error> {
         let (shared, cache) = (self.pool.shared, Some(*self.cache));
         fill(&self.pool, cache, slots, || {
-            Ok(Buffer::new(fast_path::alloc_through::<M>(&shared, cache, size, DEFAULT_ALIGN)?))
+            fast_path::alloc_through::<M, _>(&shared, cache, (size, DEFAULT_ALIGN), Buffer::new)
         })
     }
 

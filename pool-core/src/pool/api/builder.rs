@@ -15,7 +15,7 @@ use crate::{
 };
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A thread's cache by default, and where its records or its blocks are likely to be scarce.
+/// A thread's cache by default, and where its records or its blocks should take little room.
 const CACHE_SIZE: usize = 32 << 20;
 const SMALL_CACHE_SIZE: usize = 4 << 20;
 const BUILT_IN: [&str; 2] = ["bucket", "basic"];
@@ -131,8 +131,8 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
     }
 
     /// The most bytes of free blocks that one thread's cache may hold. The default is 32 MiB
-    /// (4 MiB without `std`, or with side tables of its own), or an eighth of the pool's or the
-    /// registrar's limit if that is less. Zero turns the caches off.
+    /// (4 MiB without `std`, with side tables of its own, or with an idle limit), or an eighth of the
+    /// pool's or the registrar's limit if that is less. Zero turns the caches off.
     pub fn thread_cache_size(mut self, bytes: usize) -> Self {
         self.options.thread_cache_size = Some(bytes);
         self
@@ -253,7 +253,7 @@ impl Options {
         let has_classes = sub_allocator == BUILT_IN[0];
         let limit = self.limit.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
         let allowance = limit.min(limits.max_bytes);
-        let is_roomy = cfg!(feature = "std") && self.tables.is_none();
+        let is_roomy = cfg!(feature = "std") && self.tables.is_none() && self.idle_limit.is_none();
         let usual = if is_roomy { CACHE_SIZE } else { SMALL_CACHE_SIZE };
         let thread_cache_size = self.thread_cache_size.unwrap_or(usual.min(allowance / 8));
         let may_strand = has_classes && !M::LOCAL && allowance < usize::MAX;

@@ -80,7 +80,7 @@ impl<K, M: Mode> Pool<K, M> {
     /// [`alloc`](Self::alloc) at a multiple of `align`, which is any power of two.
     #[inline(always)]
     pub fn alloc_aligned(&self, size: usize, align: usize) -> Result<Buffer<K, M>, Error> {
-        Ok(Buffer::new(fast_path::alloc::<M>(&self.shared, size, align)?))
+        fast_path::alloc::<M, _>(&self.shared, (size, align), Buffer::new)
     }
 
     /// Keeps the block that holds `ptr` from being reused, once it is freed, until `fence`

@@ -15,7 +15,8 @@ struct Job<F> {
 }
 
 impl<K: Send + Sync, M: Memory> Pool<K, M> {
-    /// Grows the pool until it holds `bytes` or is within a page of its limit, on `threads` threads of which the caller is one.
+    /// Grows the pool until it holds `bytes` or is within a page of its limit, on `threads` threads
+    /// of which the caller is one.
     ///
     /// Each maps a segment, faults it in if it is host memory, and registers it. Other threads can
     /// allocate from a segment as soon as it is ready, and `progress` is then told the bytes ready
@@ -62,8 +63,8 @@ impl<K: Send + Sync, M: Memory> Pool<K, M> {
                 }
                 let (grown, mut job) = (self.shared.prefill(len), job_now());
                 match grown {
-                    Ok(()) => {
-                        job.ready += len;
+                    Ok(in_service) => {
+                        job.ready = (job.ready + len).min(in_service.max(job.ready));
                         let ready = job.ready;
                         (job.progress)(ready);
                     }

@@ -46,12 +46,8 @@ impl<K, M: Mode> ThreadCache<K, M> {
     /// As [`Pool::alloc_aligned`].
     #[inline(always)]
     pub fn alloc_aligned(&mut self, size: usize, align: usize) -> Result<Buffer<K, M>, Error> {
-        Ok(Buffer::new(fast_path::alloc_through::<M>(
-            &self.pool.shared,
-            Some(*self.cache),
-            size,
-            align,
-        )?))
+        let (shared, cache) = (&self.pool.shared, Some(*self.cache));
+        fast_path::alloc_through::<M, _>(shared, cache, (size, align), Buffer::new)
     }
 
     /// As [`Reserve::alloc`], through this cache. A reserve of another pool is an error.

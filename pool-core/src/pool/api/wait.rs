@@ -16,8 +16,8 @@ pub(super) struct Request<'a, K, M: Mode> {
 }
 
 impl<'a, K, M: Mode> Request<'a, K, M> {
-    fn new(pool: &'a Pool<K, M>, reserve: Option<usize>, size: usize) -> Self {
-        Self { turn: Turn::new(&pool.shared, reserve, size), pool: PhantomData }
+    fn new(pool: &'a Pool<K, M>, reserve: Option<usize>, layout: (usize, usize)) -> Self {
+        Self { turn: Turn::new(&pool.shared, reserve, layout), pool: PhantomData }
     }
 
     fn poll(
@@ -77,12 +77,12 @@ impl<K, M: Mode> Pool<K, M> {
     /// [`alloc_aligned`](Self::alloc_aligned) that waits while memory is short, under any runtime.
     ///
     /// Requests are served in the order in which they began to wait, and dropping one loses nothing.
-    /// One that can never fit fails at once. Plain allocations do not queue, and may take the room
-    /// first.
+    /// One that is too large fails at once, and one that only its alignment keeps from fitting fails
+    /// when the pool is empty. Plain allocations do not queue, and may take the room first.
     ///
     /// A free on any thread wakes the first request, and so does [`poll`](Self::poll). Nothing else
-    /// notices a fence that completes, or memory that another pool gives up, so where those matter
-    /// call `poll` from a timer. Polling the future costs what an allocation does, growth included.
+    /// notices a fence that completes, a look-up that lets an idle segment go, or memory that another
+    /// pool gives up, so where those matter call `poll` from a timer. Polling the future costs what an allocation does, growth included.
     ///
     /// ```
     /// # use pinpool_core::{Pool, testing::MockSource};
@@ -98,7 +98,7 @@ impl<K, M: Mode> Pool<K, M> {
     /// ```
     pub async fn alloc_async(&self, size: usize, align: usize) -> Result<Buffer<K, M>, Error> {
         check_request(size, align)?;
-        Request::new(self, None, size).wait(|| self.alloc_aligned(size, align)).await
+        Request::new(self, None, (size, align)).wait(|| self.alloc_aligned(size, align)).await
     }
 
     /// [`alloc_async`](Self::alloc_async) that blocks the thread, in the same queue, and fails with
@@ -111,13 +111,13 @@ impl<K, M: Mode> Pool<K, M> {
         timeout: core::time::Duration,
     ) -> Result<Buffer<K, M>, Error> {
         check_request(size, align)?;
-        Request::new(self, None, size).block(timeout, || self.alloc_aligned(size, align))
+        Request::new(self, None, (size, align)).block(timeout, || self.alloc_aligned(size, align))
     }
 }
 
 impl<K, M: Mode> Reserve<K, M> {
     fn request(&self) -> Request<'_, K, M> {
-        Request::new(&self.pool, Some(self.shape.index), self.shape.size)
+        Request::new(&self.pool, Some(self.shape.index), (self.shape.size, self.shape.align))
     }
 
     /// As [`Pool::alloc_async`], in a queue of the reserve's own.

@@ -8,42 +8,40 @@ use crate::pool::records::{Block, Rec, RecordHeader, Shape};
 use crate::pool::shared::Shared;
 use crate::{Error, Host, Mode};
 
+/// Each path calls `wrap` itself. A block that passed through a second result would be kept in memory.
 #[inline(always)]
-pub(in crate::pool) fn alloc<M: Mode>(
+pub(in crate::pool) fn alloc<M: Mode, T>(
     pool: &Shared,
-    size: usize,
-    align: usize,
-) -> Result<Block, Error> {
+    (size, align): (usize, usize),
+    wrap: impl FnOnce(Block) -> T,
+) -> Result<T, Error> {
     if M::LOCAL {
         if let Some(block) = pool.take_bare(size, align) {
-            return Ok(block);
+            return Ok(wrap(block));
         }
-        return alloc_through::<M>(pool, pool.local_cache(), size, align);
+        return alloc_through::<M, T>(pool, pool.local_cache(), (size, align), wrap);
     }
-    let tag = pool.tag();
-    if let Some(cache) = thread_local::recent(tag).filter(|cache| cache.tag() == tag)
-        && let Some(block) = cache.pop(size, align, true)
-    {
-        return Ok(block);
+    if let Some(block) = cache_at_hand::<M>(pool).and_then(|cache| cache.pop(size, align, true)) {
+        return Ok(wrap(block));
     }
     core::hint::cold_path();
     // Moved out of the return slot, so that the hot path's block can stay in registers.
-    Ok(alloc_shared(pool, size, align)?.unpacked())
+    Ok(wrap(alloc_shared(pool, size, align)?.unpacked()))
 }
 
 /// `cache` is the calling thread's, for `pool`.
 #[inline(always)]
-pub(in crate::pool) fn alloc_through<M: Mode>(
+pub(in crate::pool) fn alloc_through<M: Mode, T>(
     pool: &Shared,
     cache: Option<Rec<LocalBins>>,
-    size: usize,
-    align: usize,
-) -> Result<Block, Error> {
+    (size, align): (usize, usize),
+    wrap: impl FnOnce(Block) -> T,
+) -> Result<T, Error> {
     if let Some(block) = cache.and_then(|cache| cache.pop(size, align, !M::LOCAL)) {
-        return Ok(block);
+        return Ok(wrap(block));
     }
     core::hint::cold_path();
-    Ok(pool.alloc_slow(cache.as_deref(), size, align)?.unpacked())
+    Ok(wrap(pool.alloc_slow(cache.as_deref(), size, align)?.unpacked()))
 }
 
 #[inline(never)]

@@ -1,6 +1,7 @@
 //! The slow path of allocation: the shared levels, then growth, then everything that is only cached.
 
 use super::backend_call::BackendCall;
+use super::neighbours::asks_for;
 use super::pool::Shared;
 use super::state::State;
 use crate::heap::{self, MAX_LEN};
@@ -119,7 +120,6 @@ impl Shared {
         held -= outgrown.unwrap_or(0).min(held);
 
         let terms = self.terms();
-        self.join_neighbours(&terms);
         for _ in 0..8 {
             let plan = Plan::new(need, &self.config, &terms, held)?;
             let found = match self.grow(plan, |state| state.scarcely(take)) {
@@ -129,6 +129,7 @@ impl Shared {
                 found => found,
             };
             if let Some(found) = found? {
+                self.join_neighbours(&terms);
                 return Ok(found);
             }
             // A custom sub-allocator may need more than the block's own bytes.
@@ -150,7 +151,7 @@ impl Shared {
         take: &mut Take<'_, T>,
     ) -> Result<Option<T>, Error> {
         let mut take = |state: &mut State| state.scarcely(take);
-        let closed = self.close_caches();
+        let (closed, mut asks) = (self.close_caches(), asks_for(plan.len));
         for round in 0..MOST_ROUNDS {
             self.poll_fences();
             closed.take_back(cache);
@@ -167,7 +168,7 @@ impl Shared {
             let mut plan = plan;
             while is_shortage(&error) {
                 if !core::mem::take(&mut is_worth_repeating)
-                    && !self.ask_neighbours(&error, plan.len)
+                    && !asks.next().is_some_and(|_| self.ask_neighbours(&error, plan.len))
                 {
                     let Some(smaller) = plan.halved() else { break };
                     plan = smaller;

@@ -71,7 +71,7 @@ impl Shared {
         } else {
             Closed::Paused as usize
         });
-        state.caches.iter().for_each(|cache| state.flush(&cache));
+        state.caches.iter().for_each(|cache| _ = state.flush(&cache));
         state.unstack();
         has_driver_memory(&state)
     }

@@ -16,12 +16,18 @@ impl MakeWay for Shared {
             };
             self.release_where(wants_more).is_ok_and(|released| released > 0)
         };
+        // Its fences are not polled: they may want a lock that the asking thread holds.
         release() || {
-            self.poll_fences();
             self.reclaim(None);
             release()
         }
     }
+}
+
+/// How often a request asks for `bytes`. Each answer frees a page at least, so a request that is
+/// still short after these is losing the room to others.
+pub(super) fn asks_for(bytes: usize) -> core::ops::Range<usize> {
+    0..(16 + bytes / 4096).min(4096)
 }
 
 impl Shared {

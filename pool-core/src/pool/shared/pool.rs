@@ -260,7 +260,8 @@ impl Shared {
         self.backend().terms()
     }
 
-    /// Lets the other users of its backends ask it to make way. The caller has a handle.
+    /// Lets the other users of its backends ask it to make way. The caller has a handle, and its
+    /// thread is one that the registrar has accepted.
     pub(super) fn join_neighbours(&self, terms: &Terms) {
         let allowances = terms.limits.allowances.and(terms.source_allowances);
         if !allowances.is_empty() {

@@ -1,8 +1,10 @@
 //! Grows a pool by segments that no request is waiting for.
 
 use super::alloc::is_shortage;
+use super::neighbours::asks_for;
 use super::pool::Shared;
 use crate::Error;
+use crate::heap::MAX_LEN;
 use crate::pool::records::DEFAULT_ALIGN;
 use crate::pool::segments::{LARGEST_STEP, Need, Plan};
 
@@ -20,27 +22,32 @@ impl Shared {
         state.segments.mappings().for_each(|mapping| mapping.is_prefilled.set(true));
         let ready = state.segments.bytes();
         drop(state);
-        self.join_neighbours(&terms);
         let threads = if terms.limits.any_thread { threads } else { 1 };
         // No block spans two segments, so each thread gets few and long ones.
         let share = bytes.saturating_sub(ready).div_ceil(threads).clamp(2 << 20, LARGEST_STEP);
         let page = terms.page_size.max(terms.limits.align).max(DEFAULT_ALIGN);
-        let step = self.config.segment_size.unwrap_or(share).next_multiple_of(page);
+        let step = self.config.segment_size.unwrap_or(share).min(MAX_LEN).next_multiple_of(page);
         let step = step.min(terms.limits.max_len / page * page).max(page);
         Ok((ready, step, threads.min(bytes.saturating_sub(ready).div_ceil(step))))
     }
 
-    /// Adds a segment of `len` bytes.
-    pub(in crate::pool) fn prefill(&self, len: usize) -> Result<(), Error> {
+    /// Adds a segment of `len` bytes, or what the limit leaves. Returns the bytes then in service.
+    pub(in crate::pool) fn prefill(&self, len: usize) -> Result<usize, Error> {
         let need = Need { len, least: 1, stride: len, align: DEFAULT_ALIGN, is_exact: true };
-        let plan = Plan::new(need, &self.config, &self.terms(), 0)?.for_prefill();
+        let (terms, mut asks) = (self.terms(), asks_for(len));
+        let plan = Plan::new(need, &self.config, &terms, 0)?.for_prefill();
         loop {
             match self.grow(plan, |state| state.status.phase().require_running().map(Some)) {
-                Err(error) if self.ask_neighbours(&error, len) => {}
+                Err(error) if asks.next().is_some() && self.ask_neighbours(&error, len) => continue,
                 // Allocations have grown the pool to its limit meanwhile, so it is as full as can be.
-                Err(error) if is_shortage(&error) && error.backend().is_none() => return Ok(()),
-                grown => return grown.map(|_| self.wake_waiters()),
+                Err(error) if is_shortage(&error) && error.backend().is_none() => {}
+                Err(error) => return Err(error),
+                Ok(_) => {
+                    self.join_neighbours(&terms);
+                    self.wake_waiters();
+                }
             }
+            return Ok(self.lock().segments.bytes());
         }
     }
 }

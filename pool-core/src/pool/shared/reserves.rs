@@ -77,6 +77,10 @@ impl Shared {
     ) -> Result<(), Error> {
         // Once blocks have been taken back, the caches stay closed until these are served.
         let mut closed = None;
+        if let Some(cache) = cache.filter(|cache| self.has_waiters() && !cache.is_open()) {
+            let had_blocks = self.lock().flush(cache);
+            had_blocks.then(|| self.wake_waiters());
+        }
         loop {
             let mut state = self.lock();
             state.status.phase().require_running()?;
@@ -177,12 +181,16 @@ impl Shared {
         let Err(error) = self.fill_reserve(shape, target) else { return Ok(()) };
         let mut guard = self.lock();
         let state = &mut *guard;
-        if state.buckets.reserves().counts(shape.index).0 >= least {
+        let reached = state.buckets.reserves().counts(shape.index).0;
+        if reached >= least {
             return Ok(());
         }
         state.buckets.shrink_reserve(shape.index, total, &mut state.segments);
         drop(guard);
         self.roll_back(None, growths);
+        if reached > total {
+            self.wake_waiters();
+        }
         Err(error)
     }
 

@@ -53,7 +53,10 @@ impl State {
 
     #[cold]
     fn reopen(&mut self, cache: &LocalBins) -> bool {
-        self.flush(cache);
+        // The upkeep wakes those who wait for these blocks.
+        if self.flush(cache) && self.waiters.len() > 0 {
+            self.status.schedule_upkeep(0);
+        }
         cache.is_open()
     }
 
@@ -266,15 +269,17 @@ impl State {
         }
     }
 
-    /// Empties a cache that no other thread is using, and opens it if it may be.
-    pub(super) fn flush(&mut self, cache: &LocalBins) {
+    /// Empties a cache that no other thread is using, and opens it if it may be. Says whether it had
+    /// any block.
+    pub(super) fn flush(&mut self, cache: &LocalBins) -> bool {
         if self.status.life() == Life::Ended {
-            return;
+            return false;
         }
-        if cache.may_have_blocks() {
-            self.status.count_flush(self.buckets.flush(cache, &mut self.segments));
-        }
+        let has_blocks = cache.may_have_blocks();
+        let blocks = if has_blocks { self.buckets.flush(cache, &mut self.segments) } else { 0 };
+        self.status.count_flush(blocks);
         self.caches.reopen(cache);
+        blocks > 0
     }
 
     /// Takes the blocks of another thread's cache, which was closed before a heavy barrier.

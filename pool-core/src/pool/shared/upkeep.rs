@@ -1,4 +1,4 @@
-//! What a pool sees to now and then: a spare cache, its idle limit, and decay.
+//! What a pool sees to now and then: a spare cache, its idle limit, decay, and its waiters.
 
 use core::time::Duration;
 
@@ -40,6 +40,8 @@ impl Shared {
         if may_trim {
             self.trim_idle(now, should_reclaim.then_some(idle_before));
         }
+        // Their room may have come from a cache, a look-up or another pool, none of which wakes them.
+        self.wake_waiters();
     }
 
     /// Trims down to the idle limit, once it is passed by more than a segment. That margin keeps a
@@ -80,8 +82,6 @@ impl Shared {
         let completed = self.poll_fences();
         self.release_due();
         self.upkeep(None);
-        // The room that they wait for may be another pool's to give.
-        self.wake_waiters();
         completed
     }
 

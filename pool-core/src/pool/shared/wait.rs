@@ -16,6 +16,7 @@ pub(in crate::pool) struct Turn<'a> {
     pool: &'a Shared,
     queue: usize,
     size: usize,
+    align: usize,
     waiter: Option<Rec<Waiter>>,
     /// Why its last attempt failed. It makes one only when it is first.
     shortage: Option<Error>,
@@ -23,11 +24,16 @@ pub(in crate::pool) struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     /// For a block of `size` bytes, from the pool or from the reserve with that index.
-    pub(in crate::pool) fn new(pool: &'a Shared, reserve: Option<usize>, size: usize) -> Self {
+    pub(in crate::pool) fn new(
+        pool: &'a Shared,
+        reserve: Option<usize>,
+        (size, align): (usize, usize),
+    ) -> Self {
         Self {
             pool,
             queue: reserve.map_or(0, |index| index + 1),
             size,
+            align,
             waiter: None,
             shortage: None,
         }
@@ -55,12 +61,25 @@ impl<'a> Turn<'a> {
         };
         let waker = waker.clone();
         let (is_first, _old) = pool.lock().waiters.arm(waiter, waker);
-        match is_first.then(attempt) {
-            Some(Err(error)) if is_shortage(&error) => self.shortage = Some(error),
-            Some(done) => return Poll::Ready(done),
-            None => {}
+        if !is_first {
+            return Poll::Pending;
         }
-        Poll::Pending
+        // A request that fails twice while nothing is in use, and no one else could help, never fits.
+        let mut unused_at = None;
+        loop {
+            let error = match attempt() {
+                Err(error) if is_shortage(&error) => error,
+                done => return Poll::Ready(done),
+            };
+            match pool.allocations_if_unused(&error, self.size.saturating_add(self.align)) {
+                None => {
+                    self.shortage = Some(error);
+                    return Poll::Pending;
+                }
+                now if now == unused_at => return Poll::Ready(Err(error)),
+                now => unused_at = now,
+            }
+        }
     }
 
     #[cfg(feature = "std")]
@@ -84,6 +103,19 @@ impl Drop for Turn<'_> {
 impl Shared {
     fn has_waiters_in(&self, queue: usize) -> bool {
         self.has_waiters() && self.lock().waiters.first(queue).is_some()
+    }
+
+    /// The count of allocations, if the pool has nothing in use and `shortage` is no one else's
+    /// doing: it is of the pool's limit, or of a source that is too small for `padded` bytes.
+    fn allocations_if_unused(&self, shortage: &Error, padded: usize) -> Option<u64> {
+        let terms = self.terms();
+        let is_own =
+            shortage.backend().is_none_or(|it| it == terms.source && padded > terms.capacity);
+        let state = self.lock();
+        let is_unused = state.segments.used() == 0
+            && state.status.calls() == 0
+            && state.held.bytes() == state.segments.idle();
+        (is_own && is_unused).then(|| state.status.total(state.caches.counts()).allocations)
     }
 
     fn join(&self, queue: usize) -> Result<Rec<Waiter>, Error> {
