@@ -13,8 +13,9 @@ use crate::{Buffer, Error, ErrorKind};
 
 /// A message in a [`SendBuffer`](super::SendBuffer). It dereferences to the bytes packed so far.
 ///
-/// Drop it when its send completes, on any thread and in any order. That is O(1) under a lock.
-/// Until then a flush or a detach waits for it.
+/// Drop it when its send completes, on any thread and in any order. That takes a lock, and is
+/// O(1), or O(log pending messages) while sends are searching for holes. Until then a flush or a
+/// detach waits for it.
 pub struct Message<K: Send + Sync + 'static = ()> {
     /// The ticket's capacity of bytes, which nothing else uses. The first `len` are initialised.
     ptr: NonNull<u8>,

@@ -6,6 +6,7 @@
 mod buffer;
 mod builder;
 mod drain;
+mod holes;
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod message;

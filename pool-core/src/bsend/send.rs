@@ -41,8 +41,9 @@ impl<K: Send + Sync> SendBuffer<K> {
     /// and then fails with [`Exhausted`](crate::ErrorKind::Exhausted). A message that could never fit is
     /// [`TooLarge`](crate::ErrorKind::TooLarge) at once.
     ///
-    /// In a circular queue this is O(1) under a lock, or O(pending messages) where the MPI model
-    /// would refuse, and never allocates or calls the OS. Otherwise it costs a [`Pool::alloc`].
+    /// In a circular queue this is O(1) under a lock, or amortised O(log pending messages) once
+    /// the MPI model would refuse, and never allocates or calls the OS. Otherwise it costs a
+    /// [`Pool::alloc`].
     ///
     /// [`Pool::alloc`]: crate::Pool::alloc
     #[inline]

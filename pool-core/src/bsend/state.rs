@@ -72,8 +72,6 @@ pub(super) struct Pending {
     /// The bytes that it has been charged for.
     capacity: usize,
     entry: Option<Entry>,
-    /// Where the queue's tail was before it came.
-    old_tail: usize,
 }
 
 impl Pending {
@@ -159,7 +157,7 @@ impl State {
         if self.stats.pending == usize::MAX {
             return Err(self.too_many());
         }
-        let (mut placed, old_tail) = (None, self.queue.as_ref().map_or(0, Queue::tail));
+        let mut placed = None;
         match &mut self.queue {
             // The model gives it an entry, and later ones have to land where the model's do.
             Some(queue) if len == 0 => queue.skip(OVERHEAD),
@@ -172,7 +170,7 @@ impl State {
         let (number, (entry, ptr)) = (self.opened, placed.unzip());
         self.opened += 1;
         self.stats.pending += 1;
-        let mut pending = Pending { number, capacity: 0, entry, old_tail };
+        let mut pending = Pending { number, capacity: 0, entry };
         if ptr.is_some() || len == 0 {
             self.charge(&mut pending, len);
         }
@@ -192,8 +190,7 @@ impl State {
     pub(super) fn undo(&mut self, message: &mut Pending) {
         if let Some(queue) = self.queue.as_mut().filter(|_| message.number + 1 == self.opened) {
             message.entry.take().into_iter().for_each(|entry| queue.remove(entry));
-            // It is the newest, so every other entry was there when the tail was `old_tail`.
-            queue.rewind(message.old_tail);
+            queue.rewind();
         }
     }
 
@@ -208,7 +205,7 @@ impl State {
                 queue.remove(entry);
             }
             if self.stats.pending == 0 {
-                queue.rewind(0);
+                queue.restart();
             }
         }
         for index in (0..self.flushes.len()).rev() {

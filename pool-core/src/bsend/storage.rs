@@ -249,6 +249,12 @@ pub(super) struct Header {
 
 const _: () = assert!(size_of::<Header>() + ALIGN - 1 <= OVERHEAD);
 
+#[cfg(test)]
+std::thread_local! {
+    /// Counts the visits to entries and to holes.
+    pub(super) static STEPS: core::cell::Cell<usize> = const { core::cell::Cell::new(0) };
+}
+
 /// The headers in attached storage. An offset at which no entry could start has none.
 pub(super) struct Headers {
     base: NonNull<u8>,
@@ -298,8 +304,11 @@ impl Headers {
         self.ptr(entry).map(|mut ptr| unsafe { ptr.as_mut() })
     }
 
+    /// The place of the header of `entry`, which is less than [`ALIGN`] bytes into it.
     #[inline]
-    fn ptr(&self, entry: usize) -> Option<NonNull<Header>> {
+    pub(super) fn ptr(&self, entry: usize) -> Option<NonNull<Header>> {
+        #[cfg(test)]
+        STEPS.with(|steps| steps.set(steps.get() + 1));
         (entry < self.limit).then(|| {
             let padding = (self.base.addr().get() + entry + size_of::<Header>()).wrapping_neg();
             // SAFETY: `OVERHEAD` bytes follow an entry below the limit, and hold any padding.

@@ -159,3 +159,25 @@ fn the_side_tables_may_use_the_buffer_while_flushes_pile_up() {
         assert!(flush.is_complete());
     }
 }
+
+#[test]
+fn a_failed_pack_gives_its_place_back_though_the_message_before_completed_meanwhile() {
+    let buffer = crate::attached(4096);
+    let [first, second] = [(); 2].map(|()| buffer.pack(&[1; 32], || ()).unwrap());
+    let mut place = None;
+    let failed = buffer.pack_with(
+        32,
+        || (),
+        |message| {
+            place = Some(message.as_ptr());
+            drop(second);
+            Err(Error::new(ErrorKind::Backend, "the pack failed"))
+        },
+    );
+    assert_eq!(crate::kind(failed), ErrorKind::Backend);
+    let third = buffer.pack(&[3; 32], || ()).unwrap();
+    assert_eq!(Some(third.as_ptr()), place);
+    // These fill every hole.
+    let rest: Vec<_> = std::iter::from_fn(|| buffer.pack(&[4; 32], || ()).ok()).take(64).collect();
+    assert_eq!((rest.len(), &first[..], &third[..]), (30, &[1; 32][..], &[3; 32][..]));
+}
