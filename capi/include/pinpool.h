@@ -4,8 +4,8 @@
  *
  * - A call that can fail returns a pinpool_status, and fills its last argument unless that is NULL.
  *   After a failure nothing has changed, and its outputs are NULL or empty.
- * - Any thread may use a handle at any time, apart from an endpoint. Nothing may use one while it
- *   is destroyed or takes an event.
+ * - Any thread may use a handle at any time, apart from an endpoint or a packet cache. Nothing
+ *   may use one while it is destroyed or takes an event.
  * - Zero a struct that has a struct_size, and set that to its sizeof. Zero is each option's
  *   default, and NULL options are all defaults. No call keeps a pointer to options or to a string.
  * - A callback may run on any thread, on several at once, and never under a lock. It returns 0 or
@@ -44,6 +44,17 @@ typedef struct pinpool_cache pinpool_cache;
 
 // One seat's way to exchange messages with the others. It is for one thread at a time.
 typedef struct pinpool_endpoint pinpool_endpoint;
+
+// A block of a packet reserve. Its bytes are a window of the block, with headroom before them and
+// tailroom after. It is for one thread at a time, and is not for pinpool_destroy.
+typedef struct pinpool_packet pinpool_packet;
+
+// Free packets of one reserve, kept at hand. It is for one thread at a time.
+typedef struct pinpool_packet_cache pinpool_packet_cache;
+
+// A fixed number of equal blocks, which are taken and given back in bursts. To its pool they are
+// all allocated until it is destroyed.
+typedef struct pinpool_packet_reserve pinpool_packet_reserve;
 
 // Takes segments from a source, registers each once, and divides them into blocks.
 typedef struct pinpool_pool pinpool_pool;
@@ -248,6 +259,25 @@ typedef struct pinpool_registry_stats {
   // Out of use because deregistering or releasing it failed.
   size_t withheld_bytes;
 } pinpool_registry_stats;
+
+// The options of a packet reserve.
+typedef struct pinpool_packet_reserve_options {
+  // The sizeof this struct.
+  size_t struct_size;
+  // The size of each block, with its headroom.
+  size_t size;
+  // How many there are.
+  size_t count;
+  // The power of two that each block is aligned to, or 0 for 64.
+  size_t align;
+  // How many bytes a packet that has just been taken has before its own.
+  size_t headroom;
+  // If not NULL, it is given each whole block once, while the reserve is created.
+  // pinpool_pool_key gives the block's keys.
+  int (*init)(void *context, void *block, size_t size);
+  // The first argument of `init`.
+  void *context;
+} pinpool_packet_reserve_options;
 
 // Holds a registration, a message or a loan until it is released. The caller supplies it, uninitialised,
 // typically inside a request. While it is held it must not be moved, overwritten or freed; a copy
@@ -615,10 +645,12 @@ const char *pinpool_version(void);
 // Destroys a handle of any type. Whatever was built from it keeps what it needs, so handles can go
 // in any order.
 //
-// It is PINPOOL_BUSY, and changes nothing, while a pool or a registry has blocks allocated, or a
-// cache or a send buffer has leases on its memory out. Memory that it then fails to deregister is
-// withheld for good, and not reported: trim or detach first to hear of that.
-pinpool_status pinpool_destroy(void *handle, struct pinpool_error *error);
+// It is PINPOOL_BUSY, and changes nothing, while a pool or a registry has blocks allocated, a
+// packet reserve has caches or has packets out, or a cache or a send buffer has leases on its memory
+// out. Memory that it then fails to deregister is withheld for good, and not reported: trim or
+// detach first to hear of that.
+pinpool_status pinpool_destroy(void *handle,
+                               struct pinpool_error *error);
 
 // A source of private mappings. `settings`, which may be NULL, chooses huge pages, NUMA placement
 // and prefaulting. Flags: PINPOOL_ENVIRONMENT.
@@ -824,6 +856,79 @@ pinpool_status pinpool_registry_trim(struct pinpool_registry *registry,
 pinpool_status pinpool_registry_get_stats(struct pinpool_registry *registry,
                                           struct pinpool_registry_stats *stats,
                                           struct pinpool_error *error);
+
+// Creates a packet reserve, and maps and registers all of its blocks or none.
+pinpool_status pinpool_packet_reserve_create(struct pinpool_pool *pool,
+                                             const struct pinpool_packet_reserve_options *options,
+                                             struct pinpool_packet_reserve **reserve,
+                                             struct pinpool_error *error);
+
+// Creates a cache. Destroying it gives its free packets back to the reserve.
+pinpool_status pinpool_packet_cache_create(struct pinpool_packet_reserve *reserve,
+                                           struct pinpool_packet_cache **cache,
+                                           struct pinpool_error *error);
+
+// Puts up to `count` empty packets in `packets`, and sets `*taken`. That is less only if every other
+// packet is in use, which is no failure. A count above the whole reserve is PINPOOL_TOO_LARGE. What
+// the cache serves takes no lock.
+pinpool_status pinpool_packet_take(struct pinpool_packet_cache *cache,
+                                   struct pinpool_packet **packets,
+                                   size_t count,
+                                   size_t *taken,
+                                   struct pinpool_error *error);
+
+// Gives back `count` packets, through any cache of their reserve. If one is of another reserve, or
+// is not held, none is given back.
+pinpool_status pinpool_packet_give(struct pinpool_packet_cache *cache,
+                                   struct pinpool_packet *const *packets,
+                                   size_t count,
+                                   struct pinpool_error *error);
+
+// The first of a packet's bytes, or NULL if it is not held.
+void *pinpool_packet_data(const struct pinpool_packet *packet);
+
+// How many bytes it has, or 0 if it is not held.
+size_t pinpool_packet_size(const struct pinpool_packet *packet);
+
+// How many bytes can be put before its own, or 0 if it is not held.
+size_t pinpool_packet_headroom(const struct pinpool_packet *packet);
+
+// How many bytes can be put after its own, or 0 if it is not held.
+size_t pinpool_packet_tailroom(const struct pinpool_packet *packet);
+
+// The key of the registrar at `index`, for the first of its bytes, with no look-up by address.
+pinpool_status pinpool_packet_key(const struct pinpool_packet *packet,
+                                  size_t index,
+                                  struct pinpool_key *key,
+                                  struct pinpool_error *error);
+
+// Sets how many bytes it has, as after a device has filled it. It writes none of them.
+pinpool_status pinpool_packet_set_size(struct pinpool_packet *packet,
+                                       size_t size,
+                                       struct pinpool_error *error);
+
+// Moves `size` bytes from the headroom to its front, for the caller to write a header in.
+pinpool_status pinpool_packet_prepend(struct pinpool_packet *packet,
+                                      size_t size,
+                                      struct pinpool_error *error);
+
+// Moves up to `size` bytes from its front into the headroom, as after parsing a header.
+pinpool_status pinpool_packet_advance(struct pinpool_packet *packet,
+                                      size_t size,
+                                      struct pinpool_error *error);
+
+// Turns a packet into a number, say for a work-request id. The packet is not held again until
+// pinpool_packet_from_id brings it back.
+pinpool_status pinpool_packet_to_id(struct pinpool_packet *packet,
+                                    uint64_t *id,
+                                    struct pinpool_error *error);
+
+// Brings a packet back whole, on any thread. An id that is made up, is another reserve's or has
+// come back already is PINPOOL_NOT_ALLOCATED.
+pinpool_status pinpool_packet_from_id(struct pinpool_packet_reserve *reserve,
+                                      uint64_t id,
+                                      struct pinpool_packet **packet,
+                                      struct pinpool_error *error);
 
 // Releases `count` leases that lie side by side, on any thread. It goes on after a failure, and
 // reports the first: a lease that holds nothing, or a deregistration that failed, which

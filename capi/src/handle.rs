@@ -21,6 +21,8 @@ pub(crate) enum Tag {
     Registrar,
     Pool,
     Reserve,
+    PacketReserve,
+    PacketCache,
     Registry,
     Cache,
     SendBuffer,
@@ -195,9 +197,10 @@ unsafe fn destroy<T: Kind>(slot: &'static Slot) -> Result<(), Error> {
 /// Destroys a handle of any type. Whatever was built from it keeps what it needs, so handles can go
 /// in any order.
 ///
-/// It is PINPOOL_BUSY, and changes nothing, while a pool or a registry has blocks allocated, or a
-/// cache or a send buffer has leases on its memory out. Memory that it then fails to deregister is
-/// withheld for good, and not reported: trim or detach first to hear of that.
+/// It is PINPOOL_BUSY, and changes nothing, while a pool or a registry has blocks allocated, a
+/// packet reserve has caches or has packets out, or a cache or a send buffer has leases on its memory
+/// out. Memory that it then fails to deregister is withheld for good, and not reported: trim or
+/// detach first to hear of that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_destroy(
     handle: *mut c_void,

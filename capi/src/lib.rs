@@ -26,6 +26,8 @@ pub mod registrar;
 pub mod pool;
 pub mod registry;
 
+pub mod packets;
+
 pub mod lease;
 
 pub mod cache;

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use pinpool::{Error, ErrorKind};
 use pinpool_capi::{cache::*, error::*, events::*, handle::*, lease::*, options::*};
-use pinpool_capi::{pool::*, registrar::*, registry::*, send_buffer::*, source::*};
+use pinpool_capi::{packets::*, pool::*, registrar::*, registry::*, send_buffer::*, source::*};
 use pinpool_sweep::fault::{self, Damage, Reentry, Site, callback, inside, step};
 use pinpool_sweep::ledger::{self, Use};
 use pinpool_sweep::sweep;
@@ -236,6 +236,44 @@ unsafe fn pool(flags: pinpool_flags) {
     exercise(Handle(pool), take, move || c!(pinpool_pool_trim(pool)), audit);
 }
 
+unsafe extern "C" fn init(_: *mut c_void, _: *mut c_void, _: usize) -> c_int {
+    errno(fault::call(Site::Fallible("init"), || Ok(())))
+}
+
+unsafe fn packets() {
+    let (source, nics) = (source(), [nic(), nic()]);
+    let registrars = nics.each_ref().map(|nic| nic.0);
+    let options = sized!(pinpool_pool_options {
+        settings: c"segment_size=64K".as_ptr(),
+        source: source.0,
+        registrars: registrars.as_ptr(),
+        registrar_count: 2
+    });
+    let handle = Handle(get!(pinpool_pool_create(&options)).unwrap());
+    let pool = handle.0;
+    drop((source, nics));
+    let take = move |n: usize| {
+        let options =
+            sized!(pinpool_packet_reserve_options { size: SIZES[n], count: 2, init: Some(init) });
+        let reserve = Handle(get!(pinpool_packet_reserve_create(pool, &options))?);
+        let (cache, mut packet) =
+            (Handle(get!(pinpool_packet_cache_create(reserve.0))?), null_mut());
+        assert_eq!(get!(pinpool_packet_take(cache.0, &mut packet, 1)).unwrap(), 1);
+        let keys = both(|index| get!(pinpool_packet_key(packet, index))).unwrap();
+        let used = Use::block(ledger::range(pinpool_packet_data(packet).cast(), SIZES[n]), keys);
+        // An array is captured whole, and dropped in order.
+        let handles = [(cache, reserve)];
+        let give = move || c!(pinpool_packet_give(handles[0].0.0, &packet, 1)).unwrap();
+        Ok(Held(Some(used), Box::new(give)))
+    };
+    let audit = || {
+        let mut stats = sized!(pinpool_pool_stats {});
+        c!(pinpool_pool_get_stats(pool, &mut stats)).unwrap();
+        ledger::audit_pools(stats.held_bytes, stats.withheld_bytes);
+    };
+    exercise(handle, take, move || c!(pinpool_pool_trim(pool)), audit);
+}
+
 unsafe fn registry() {
     let options = sized!(pinpool_registry_options { segment_size: 64 * KIB });
     let (registry, names) = (get!(pinpool_registry_create(&options)).unwrap(), [c"one", c"two"]);
@@ -322,6 +360,11 @@ fn a_pool() {
 #[test]
 fn a_lazy_pool() {
     sweep(false, || unsafe { pool(PINPOOL_LAZY) });
+}
+
+#[test]
+fn packet_reserves() {
+    sweep(false, || unsafe { packets() });
 }
 
 #[test]
