@@ -185,10 +185,12 @@ pub fn run(script: &[u8], tally: &mut Tally) {
                 tally.stale += 1;
             }
             28 => run.caches[cache] = run.reserves[cache % 2].cache().unwrap(),
-            29 => run.bursts[burst].retain_mut(|packet| {
-                (block(packet) / size + argument) % 3 != 0
-                    || run.out.remove(&block(packet)).is_none()
-            }),
+            29 => {
+                let mut keeps = (0..8).map(|bit| argument >> bit & 1 == 1).cycle();
+                run.bursts[burst].retain_mut(|packet| {
+                    keeps.next().unwrap() || run.out.remove(&block(packet)).is_none()
+                });
+            }
             _ => drop(run.loose.pop().map(|packet| run.out.remove(&block(&packet)))),
         }
         run.check();
