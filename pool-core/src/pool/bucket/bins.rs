@@ -262,10 +262,11 @@ impl LocalBins {
     }
 
     /// Takes `block` if it is this pool's, has no fence, and has room. If not, it hands it back.
+    /// `tag` is its record's cache tag.
     #[inline(always)]
-    pub(in crate::pool) fn push(&self, block: Block) -> Result<(), Block> {
+    pub(in crate::pool) fn push(&self, block: Block, tag: usize) -> Result<(), Block> {
         let bin = &self.bins[block.class()];
-        let (top, tag) = (bin.top.load(Relaxed), block.header().cache_tag());
+        let top = bin.top.load(Relaxed);
         if top == bin.end.get() || tag != self.tag() {
             return Err(block);
         }

@@ -86,10 +86,25 @@ pub(in crate::pool) fn free<M: Mode>(block: Block) {
             Some(cache) => free_through::<M>(cache, block),
             None => pool.put_bare(block).unwrap_or_else(|block| Shared::free_slow(block, None)),
         }
-    } else if let Err(block) = push_if_any::<M>(cache_for::<M>(&block), block) {
-        core::hint::cold_path();
-        block.split(free_shared);
+        return;
     }
+    let tag = block.header().cache_tag();
+    let cache = thread_local::recent(tag);
+    let refused = match cache {
+        None => Some(block),
+        Some(cache) => match cache.push(block, tag) {
+            Ok(()) if !cache.has_closed() => return,
+            pushed => pushed.err(),
+        },
+    };
+    core::hint::cold_path();
+    // One call serves both rare outcomes. With two, the drop of a `Result<Buffer, Error>` is too long
+    // to be inlined, and a caller's `ok()` then keeps every buffer in memory.
+    let (ptr, header, shape, fill) = match refused {
+        Some(block) => block.split(|ptr, it, shape, fill| (Some(ptr), Some(it), shape, fill)),
+        None => Default::default(),
+    };
+    free_shared(ptr, header, shape, fill, cache);
 }
 
 /// `cache` is the calling thread's, for any pool.
@@ -104,7 +119,8 @@ pub(in crate::pool) fn free_through<M: Mode>(cache: Rec<LocalBins>, block: Block
 /// Offers `block` to the calling thread's cache, for any pool.
 #[inline(always)]
 pub(in crate::pool) fn push<M: Mode>(cache: Rec<LocalBins>, block: Block) -> Result<(), Block> {
-    cache.push(block)?;
+    let tag = block.header().cache_tag();
+    cache.push(block, tag)?;
     if !M::LOCAL && cache.has_closed() {
         Shared::flush(cache);
     }
@@ -122,8 +138,18 @@ pub(in crate::pool) fn push_if_any<M: Mode>(
     }
 }
 
+/// Frees the block whose fields these are. With none, `cache` took it as it was being closed.
 #[inline(never)]
-fn free_shared(ptr: NonNull<u8>, header: Rec<RecordHeader>, shape: Shape, fill: u64) {
+fn free_shared(
+    ptr: Option<NonNull<u8>>,
+    header: Option<Rec<RecordHeader>>,
+    shape: Shape,
+    fill: u64,
+    cache: Option<Rec<LocalBins>>,
+) {
+    let (Some(ptr), Some(header)) = (ptr, header) else {
+        return cache.into_iter().for_each(Shared::flush);
+    };
     let block = Block::join(ptr, header, shape, fill);
     let cache = thread_local::for_free(&block);
     push_if_any::<Host>(cache, block).unwrap_or_else(|block| Shared::free_slow(block, cache));

@@ -51,6 +51,7 @@ pub(in crate::pool) struct Entry {
 }
 
 /// From the top: the size (40 bits), the heap handle's top byte, log2 of the alignment, the class.
+#[derive(Default)]
 pub(in crate::pool) struct Shape(u64);
 
 /// A live block, which whoever holds this owns. It has everything that a free needs, in whole words
