@@ -1,8 +1,9 @@
 //! The registration cache: keeps registrations of memory that no pool owns, and never serves a
 //! stale one.
 //!
-//! Start from `monitored`, which is safe. `notified` and `explicit` save its system call on each
-//! hit, and rest on a promise of yours. `docs/registration-cache.md` compares the three.
+//! Start from `monitored`, which is safe. [`CacheBuilder::heap`] saves its system call on each hit
+//! for vectors and their kin. `notified` and `explicit` save it for any memory, and rest on a promise
+//! of yours. `docs/registration-cache.md` compares them.
 #![allow(unsafe_code)]
 
 pub use pinpool_core::cache::*;

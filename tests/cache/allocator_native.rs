@@ -2,14 +2,15 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::io::{Read, Write};
 use std::sync::Mutex;
 
 use pinpool::Registrar;
-use pinpool::cache::{self, Cache, NotifyingAllocator};
+use pinpool::cache::{self, Cache, GlobalHeap, Notifier, NotifyingAllocator, Span};
 use pinpool::testing::MockRegistrar;
 
 use crate::rig::*;
-use crate::stale_native::{churn_heap, trimming};
+use crate::stale_native::{churn_heap, rounds, trimming};
 
 thread_local! {
     static CALLS: Cell<usize> = const { Cell::new(0) };
@@ -84,6 +85,89 @@ fn a_hit_makes_no_system_call_and_no_allocation_unsanitized() {
             unsafe { libc::syscall(libc::SYS_exit, i32::from(!hit || CALLS.get() != calls)) };
         });
         assert_eq!(wait(child), 0);
+    });
+}
+
+/// What `global_heap!` would give, had it installed this program's allocator.
+static PROOF: GlobalHeap = unsafe { GlobalHeap::new(HEAP.notifier()) };
+
+/// Returns how many transfers missed their memory. Threads free each other's vectors, and with
+/// `is_mixed` also grow them, and map and unmap addresses that large vectors have before and after.
+fn churn_owned(heap: GlobalHeap, is_mixed: bool) -> Option<usize> {
+    let (ring, registrar) = Ring::open()?;
+    let (cache, shared) =
+        (cache::monitored(registrar).heap(heap).build().unwrap(), Mutex::new(vec![]));
+    let misses = |block: &mut Vec<u8>, start: usize| {
+        let offset = fastrand::usize(..PATTERN.len() - block.len());
+        let part = Span::from(&mut *block).slice(start..).unwrap();
+        ring.fill(&cache.acquire(part, LOCAL).unwrap(), offset);
+        usize::from(block[start..] != PATTERN[offset..][..block.len() - start])
+    };
+    let round = |_| {
+        let len = if fastrand::bool() { 200_000 } else { fastrand::usize(100..100_000) };
+        let mut block = vec![1_u8; len];
+        let mut missed = misses(&mut block, 0) + misses(&mut block, fastrand::usize(..len));
+        match fastrand::u8(..8) {
+            0 if is_mixed => block.resize(2 * len, 2),
+            1..=3 if is_mixed => {
+                let at = unsafe { libc::mmap(std::ptr::null_mut(), 200_016, RW, ANON, -1, 0) };
+                missed += usize::from(!ring.reaches(&cache, at.cast(), 200_016));
+                unmap(at.cast(), 200_016);
+            }
+            #[cfg(target_env = "gnu")]
+            4 => _ = unsafe { libc::malloc_trim(0) },
+            _ => {}
+        }
+        let mut other = std::mem::replace(&mut *shared.lock().unwrap(), block);
+        missed + if other.is_empty() { 0 } else { misses(&mut other, 0) }
+    };
+    let work = || (0..rounds() / 16).map(round).sum::<usize>();
+    let missed = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(work)).map(|it| it.join().unwrap())
+    });
+    assert!(cache.stats().hits as usize > rounds() / 4, "{:?}", cache.stats());
+    Some(missed.iter().sum())
+}
+
+#[test]
+fn no_key_of_an_owned_block_is_stale_while_threads_reuse_its_addresses_unsanitized() {
+    alone(&trimming("2"), || assert_eq!(churn_owned(PROOF, true).unwrap_or(0), 0));
+}
+
+#[test]
+fn the_control_with_a_false_proof_is_caught_unsanitized() {
+    static DEAF: Notifier = Notifier::new();
+    // A stale key to pages that have moved, or that are mapped for another use, would damage them.
+    alone(&trimming("2"), || {
+        assert_ne!(churn_owned(unsafe { GlobalHeap::new(&DEAF) }, false), Some(0))
+    });
+}
+
+#[test]
+fn a_safe_hit_on_an_owned_block_makes_no_system_call_unsanitized() {
+    alone(&[], || {
+        let (mut reader, mut writer) = std::io::pipe().unwrap();
+        let child = fork(|| {
+            let cache = cache::monitored(MockRegistrar::new("nic")).heap(PROOF).build().unwrap();
+            let key = |span: Span<'_>| *cache.acquire(span, LOCAL).unwrap().keys();
+            let blocks = [100, 5000, 1 << 16, 1 << 20].map(|len| vec![0_u8; len]);
+            let keys = blocks.each_ref().map(|block| key(block.into()));
+            let calls = CALLS.get();
+            // The filter ends only this thread, and the monitor's would go on until the alarm.
+            unsafe { libc::alarm(20) };
+            assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_STRICT) }, 0);
+            let hit = blocks.iter().zip(keys).all(|(block, kept)| {
+                key(block.into()) == kept && block.chunks(99).all(|part| key(part.into()) == kept)
+            });
+            writer.write_all(&[u8::from(hit && CALLS.get() == calls)]).unwrap();
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+        });
+        drop(writer);
+        let mut verdict = [0];
+        reader.read_exact(&mut verdict).unwrap();
+        unsafe { libc::kill(child, libc::SIGKILL) };
+        wait(child);
+        assert_eq!(verdict, [1]);
     });
 }
 

@@ -10,7 +10,7 @@ use crate::rig::*;
 const THREADS: usize = 4;
 
 /// The suite asks for more than a plain test run does.
-fn rounds() -> usize {
+pub fn rounds() -> usize {
     std::env::var("CACHE_TEST_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap())
 }
 

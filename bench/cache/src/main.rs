@@ -3,14 +3,17 @@
 mod subjects;
 mod transfer;
 
+use std::alloc::System;
 use std::hint::black_box;
 use std::sync::Barrier;
 
 use harness::{Bench, Case, Samples};
-use pinpool::Pool;
-use pinpool::cache::{self, Cache};
+use pinpool::cache::{self, Cache, GlobalHeap, Span};
 use pinpool::posix::Mmap;
-use subjects::{Floor, Peer, Subject, Windowed, registrar};
+use pinpool::{Access, Pool};
+use subjects::{Batched, Floor, Peer, Subject, Windowed, registrar};
+
+static HEAP: GlobalHeap = pinpool::global_heap!(System = System);
 
 const REGION: usize = 4096;
 const GAP: usize = 4096;
@@ -41,7 +44,8 @@ impl Work {
 
     /// Lays out regions with a page between them.
     fn spaced(lens: Vec<usize>) -> Self {
-        let (rw, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+        let rw = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
         let total = lens.iter().map(|len| len + GAP).sum();
         // SAFETY: a new mapping, which is never touched or unmapped.
         let base = unsafe { libc::mmap(std::ptr::null_mut(), total, rw, flags, -1, 0) };
@@ -55,22 +59,19 @@ impl Work {
         Self::spaced(vec![REGION; count])
     }
 
-    /// From 4 KiB to 1 MiB, log-uniform.
-    fn of_mixed_sizes(count: usize) -> Self {
-        let mut rng = fastrand::Rng::with_seed(2);
-        Self::spaced((0..count).map(|_| REGION * (8.0 * rng.f64()).exp2() as usize).collect())
-    }
-
     fn fill<S: Subject>(&self, subject: S) -> S {
         self.starts.iter().zip(&self.lens).for_each(|(&at, &len)| _ = subject.use_each(&[at], len));
         subject
     }
 
-    /// Times `ops` hits, and checks that they gave the right keys.
     fn round(&self, subject: &impl Subject, thread: usize, ops: u64) -> f64 {
-        let (count, laps) = (ops.min(OPS) as usize, ops.div_ceil(OPS));
-        let (addresses, mut sum) = (&self.addresses[thread][..count], 0);
-        let run = || (0..laps).for_each(|_| sum = subject.use_each(addresses, ASKED));
+        self.time(thread, ops, |count| subject.use_each(&self.addresses[thread][..count], ASKED))
+    }
+
+    /// Times `ops` hits, and checks that they gave the right keys.
+    fn time(&self, thread: usize, ops: u64, use_first: impl Fn(usize) -> u64) -> f64 {
+        let (count, laps, mut sum) = (ops.min(OPS) as usize, ops.div_ceil(OPS), 0);
+        let run = || (0..laps).for_each(|_| sum = use_first(count));
         let figure = harness::time(count as u64 * laps, run);
         let keys = self.keys[thread][..count].iter();
         assert_eq!(sum, keys.fold(0, |sum, &key| key.wrapping_add(sum)));
@@ -111,6 +112,12 @@ impl Work {
             }
         });
     }
+}
+
+/// From 4 KiB to 64 MiB, log-uniform.
+fn mixed_sizes(count: usize) -> Vec<usize> {
+    let mut rng = fastrand::Rng::with_seed(2);
+    (0..count).map(|_| REGION * (14.0 * rng.f64()).exp2() as usize).collect()
 }
 
 fn explicit() -> Cache<u64> {
@@ -165,6 +172,44 @@ fn tails(bench: &Bench, name: &str, work: &Work) {
     bench.tails(name, &mut samples);
 }
 
+/// Parts of vectors, through the safe API. Each region is whole pages, so that UCX merges none.
+fn owned(bench: &mut Bench) {
+    if !bench.wants("hit-owned") {
+        return;
+    }
+    let lens = mixed_sizes(1000);
+    let vectors: Vec<_> = lens.iter().map(|len| vec![0_u8; len + 2 * GAP]).collect();
+    let first_page = |vector: &Vec<u8>| vector.as_ptr().expose_provenance().next_multiple_of(GAP);
+    let work = Work::new(vectors.iter().map(first_page).collect(), lens);
+    bench.case("hit-owned", |case| {
+        case.ops(OPS).subject("pinpool", || {
+            let cache = cache::monitored(registrar()).heap(HEAP).build().unwrap();
+            let locate = |start, addr: usize| {
+                let index = work.starts.iter().position(|&it| it == start).unwrap();
+                (index as u32, (addr - vectors[index].as_ptr().addr()) as u32)
+            };
+            for (&start, &len) in work.starts.iter().zip(&work.lens) {
+                use_parts(&cache, &vectors, &[locate(start, start)], len);
+            }
+            let asked = work.keys[0].iter().zip(&work.addresses[0]);
+            let parts: Vec<_> = asked.map(|(&key, &addr)| locate(key as usize, addr)).collect();
+            let (work, vectors) = (&work, &vectors);
+            move |ops| work.time(0, ops, |count| use_parts(&cache, vectors, &parts[..count], ASKED))
+        });
+        work.add(case, "ucx", || Peer::ucx(false));
+    });
+}
+
+/// Acquires and releases `len` bytes at each offset of a vector, and adds up the keys.
+#[inline(never)]
+fn use_parts(cache: &Cache<u64>, vectors: &[Vec<u8>], parts: &[(u32, u32)], len: usize) -> u64 {
+    parts.iter().fold(0, |sum, &(index, offset)| {
+        let (vector, offset) = (&vectors[index as usize], offset as usize);
+        let part = Span::from(vector).slice(offset..offset + len).unwrap();
+        sum.wrapping_add(*cache.acquire(part, Access::default()).unwrap().keys())
+    })
+}
+
 fn pool_lookup(bench: &mut Bench) {
     const SEGMENT: usize = 2 << 20;
     if !bench.wants("pool-lookup") {
@@ -209,11 +254,12 @@ fn main() {
             }
         });
     }
-    let mixed = Work::of_mixed_sizes(1000);
+    let mixed = Work::spaced(mixed_sizes(1000));
     bench.case("hit-1k-mixed-sizes", |case| {
         mixed.add(case.ops(OPS), "pinpool", explicit);
         mixed.add(case, "ucx", || Peer::ucx(false));
     });
+    owned(&mut bench);
     bench.case("hit-1k-two-threads", |case| {
         small.add_shared(case.two_cores().ops(OPS), "pinpool", explicit);
         small.add_shared(case, "pinpool-64-held", || Windowed(explicit()));
@@ -224,6 +270,11 @@ fn main() {
     bench.case("hit-monitored", |case| {
         small.add(case.ops(20_000).rounds(31), "pinpool", monitored);
         case.subject("probe", probe);
+    });
+    bench.case("hit-monitored-batch", |case| {
+        small.add(case.ops(OPS), "pinpool", || Batched(monitored()));
+        small.add(case, "pinpool-explicit", || Batched(explicit()));
+        small.add(case, "ucx", || Peer::ucx(false));
     });
     pool_lookup(&mut bench);
     if bench.wants("hit-1k-tail") {

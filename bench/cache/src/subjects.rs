@@ -22,10 +22,14 @@ pub fn registrar() -> impl Registrar<Key = u64> {
 }
 
 #[inline(always)]
-fn acquire(cache: &Cache<u64>, addr: usize, len: usize) -> pinpool::cache::Guard<'_, u64> {
+fn span(addr: usize, len: usize) -> Span<'static> {
     // SAFETY: the benchmark never unmaps its regions.
-    let span = unsafe { Span::from_raw(with_exposed_provenance(addr), len) };
-    cache.acquire(span, Access::default()).unwrap()
+    unsafe { Span::from_raw(with_exposed_provenance(addr), len) }
+}
+
+#[inline(always)]
+fn acquire(cache: &Cache<u64>, addr: usize, len: usize) -> pinpool::cache::Guard<'_, u64> {
+    cache.acquire(span(addr, len), Access::default()).unwrap()
 }
 
 impl Subject for Cache<u64> {
@@ -43,6 +47,20 @@ impl Subject for Windowed {
         let mut window = [const { None }; 64];
         addresses.iter().enumerate().fold(0, |sum, (index, &addr)| {
             sum.wrapping_add(*window[index % 64].insert(acquire(&self.0, addr, len)).keys())
+        })
+    }
+}
+
+/// Acquires 32 ranges at a time.
+pub struct Batched(pub Cache<u64>);
+
+impl Subject for Batched {
+    #[inline(never)]
+    fn use_each(&self, addresses: &[usize], len: usize) -> u64 {
+        addresses.chunks(32).fold(0, |sum, batch| {
+            let ranges = batch.iter().map(|&addr| span(addr, len));
+            let guards = self.0.acquire_batch(ranges, Access::default()).unwrap();
+            guards.iter().fold(sum, |sum, guard| sum.wrapping_add(*guard.keys()))
         })
     }
 }

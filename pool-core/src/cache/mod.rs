@@ -3,11 +3,12 @@
 //!
 //! [`Cache::acquire`] returns a [`Guard`] with the keys of a range. The registration stays after
 //! the guard is dropped, so the next use is a hit, until it is evicted or its memory goes away. A
-//! cache learns that memory went away in one of three ways, and patches nothing:
+//! cache learns that memory went away in these ways, and patches nothing:
 //!
 //! | Way | Builder call | Who vouches |
 //! |---|---|---|
 //! | A [`Monitor`], such as userfaultfd | [`monitor`](CacheBuilder::monitor) | the monitor |
+//! | The global allocator, for vectors and their kin | [`heap`](CacheBuilder::heap) | their types |
 //! | [`NotifyingAllocator`], or a runtime's hooks | [`notified_by`](CacheBuilder::notified_by) | the caller |
 //! | Calls of [`Cache::invalidate`] | [`explicit`](CacheBuilder::explicit) | the caller |
 //!
@@ -21,6 +22,7 @@
 mod ages;
 mod api;
 mod entry;
+mod heap;
 mod inbox;
 #[cfg(all(test, loom))]
 mod loom_tests;
@@ -39,7 +41,12 @@ mod table;
 
 #[cfg(fuzzing)]
 pub use crate::range_index::model::run as fuzz_tree;
+#[cfg(feature = "alloc")]
+pub(crate) use api::AnyPool;
 pub use api::{Cache, CacheBuilder, Guard, Guards};
+#[doc(hidden)]
+pub use core::prelude::v1::global_allocator as __global_allocator;
+pub use heap::GlobalHeap;
 pub use monitor::{Monitor, Watched, set_process_word_resolver};
 pub use notifier::{Notifier, NotifyingAllocator};
 pub use options::{MAX_REGIONS, Policy};

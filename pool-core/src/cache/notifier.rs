@@ -6,7 +6,7 @@ use core::fmt;
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
 
-use super::entry::{EntryRef, SHARDS, shard_index};
+use super::entry::{EntryRef, HEAP, SHARDS, shard_index};
 use super::inbox::Inbox;
 use super::seq_cst;
 use crate::range_index::RangeIndex;
@@ -28,6 +28,9 @@ pub(super) struct Listener {
     low: AtomicUsize,
     high: AtomicUsize,
     index: AtomicPtr<RangeIndex<EntryRef>>,
+    /// If this is not null, only heap entries count, and their ranges go to that listener's inbox.
+    /// It is valid while `index` is.
+    main: AtomicPtr<Listener>,
     /// Constant once the listener is in a notifier's list.
     next: Option<&'static Listener>,
     is_taken: AtomicBool,
@@ -81,11 +84,16 @@ impl Listener {
         readers.fetch_add(1, seq_cst::write(SeqCst));
         // SAFETY: either the subscription's drop sees this reader and waits, or this sees no index.
         let index = unsafe { self.index.load(seq_cst::read(SeqCst)).as_ref() };
-        let touches = index.is_some_and(|index| index.may_touch(start, end));
+        let touches = index.is_some_and(|index| {
+            // SAFETY: `attach` stored it before the index, which it lives as long as.
+            let main = unsafe { self.main.load(Relaxed).as_ref() };
+            let touches = index.may_touch(start, end, |it| main.is_none() || it.state.has(HEAP));
+            if touches {
+                main.unwrap_or(self).inbox.post(start, end);
+            }
+            touches
+        });
         readers.fetch_sub(1, Release);
-        if touches {
-            self.inbox.post(start, end);
-        }
         touches
     }
 }
@@ -123,10 +131,13 @@ impl Subscription {
         Ok(Self { listener, owner: None })
     }
 
+    /// With `main`, it passes on to that listener what may touch heap entries.
+    ///
     /// # Safety
     ///
-    /// The index and its entries stay where they are until the subscription has been dropped.
-    pub(super) unsafe fn attach(&self, index: &RangeIndex<EntryRef>) {
+    /// The index, its entries and `main` stay where they are until the subscription has been dropped.
+    pub(super) unsafe fn attach(&self, index: &RangeIndex<EntryRef>, main: Option<&Listener>) {
+        self.main.store(main.map_or(ptr::null(), ptr::from_ref).cast_mut(), Relaxed);
         self.index.store(ptr::from_ref(index).cast_mut(), Release);
     }
 }

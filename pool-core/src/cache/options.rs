@@ -9,6 +9,9 @@ pub const MAX_REGIONS: usize = 1 << 24;
 
 const SMALLEST_PAGE: usize = 4096;
 const DEFAULT_MERGE_LIMIT: usize = 1 << 20;
+/// By default a union may also be this many times the range that it is made for. Each miss registers
+/// its whole union, so this bounds what merging adds to the cost of a miss.
+const MERGE_FACTOR: usize = 4;
 
 /// What becomes of a registration when its last guard is dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -44,7 +47,9 @@ pub(super) struct Rules {
     pub policy: Policy,
     pub max_bytes: usize,
     pub max_regions: usize,
-    pub merge_limit: usize,
+    merge_limit: usize,
+    /// The limit on a union of ranges that overlap by much.
+    long_merge_limit: usize,
     pub page_size: usize,
     align: usize,
     max_len: usize,
@@ -78,6 +83,8 @@ impl Rules {
             max_bytes,
             max_regions,
             merge_limit: merge_limit.min(max_len),
+            // A union is registered before what it replaces is deregistered, so both must fit.
+            long_merge_limit: options.merge_limit.unwrap_or(max_bytes / 2).min(max_len),
             page_size: options.page_size,
             align: limits.align,
             max_len,
@@ -88,7 +95,15 @@ impl Rules {
     /// Takes over the byte budget of `new`, and says whether that is larger.
     pub(super) fn set_budget(&mut self, new: &Self) -> bool {
         self.merge_limit = new.merge_limit.min(self.max_len);
+        self.long_merge_limit = new.long_merge_limit.min(self.max_len);
         core::mem::replace(&mut self.max_bytes, new.max_bytes) < new.max_bytes
+    }
+
+    /// The longest union for a range of `len` bytes and an entry that has `shared` of them. Large
+    /// buffers that only meet in a page gain nothing from merging.
+    pub(super) fn longest_union(&self, len: usize, shared: usize) -> usize {
+        let long = if shared >= len / 8 { len.saturating_mul(MERGE_FACTOR) } else { 0 };
+        long.min(self.long_merge_limit).max(self.merge_limit)
     }
 
     /// The shortest entry that serves as a piece of a longer range: one that cannot be grown.
@@ -100,7 +115,10 @@ impl Rules {
     /// reports in time what happens to a page that the caller has no claim on.
     pub(super) fn stays_in_pages(&self, request: &Request) -> bool {
         // The bits that say which page of an aligned unit an address is in.
-        let within = (self.align - 1) & !(self.page_size.max(SMALLEST_PAGE) - 1);
+        // No one has vouched for the page size of a cache that only hears from the allocator.
+        let page =
+            if request.is_heap() { SMALLEST_PAGE } else { self.page_size.max(SMALLEST_PAGE) };
+        let within = (self.align - 1) & !(page - 1);
         request.allocation.is_some()
             || request.addr & within == 0 && (request.end() - 1) & within == within
     }
@@ -114,7 +132,13 @@ impl Rules {
         // Whole pages are pinned anyway, so the neighbours get a hit for nothing. But a peer must
         // not see them, a device may not own them, and they would be in the way of other ranges.
         let may_pad = self.overlap && !request.access.is_remote() && request.allocation.is_none();
+        // Padding beyond a heap block would be invalidated each time that a neighbour is freed.
+        let clip = |(start, end): (usize, usize)| match request.block {
+            None => Some((start, end)),
+            Some(block) => (self.align == 1).then(|| (start.max(block.0), end.min(block.1))),
+        };
         let padded = out_to(self.page_size.max(self.align))
+            .and_then(clip)
             .filter(|(start, end)| may_pad && end - start <= self.max_len);
         let Some((start, end)) = padded.or_else(|| out_to(self.align)) else {
             return Err(Error::invalid("the aligned range leaves the address space"));

@@ -1,6 +1,6 @@
 //! What to do about a miss: which range to register, and what must go first.
 
-use super::entry::{EntryRef, KEEP, Overlaps, Status};
+use super::entry::{EntryRef, HEAP, KEEP, Overlaps, Status};
 use super::options::{Policy, Rules};
 use super::read_side::ReadSide;
 use super::request::Request;
@@ -128,12 +128,14 @@ impl Planner<'_> {
         let (request, rules) = (self.request, self.rules);
         self.table.walk(Overlaps::new(range.0, range.1)).fold(range, |union, entry| {
             let grown = (union.0.min(entry.start()), union.1.max(entry.end()));
+            let shared = range.1.min(entry.end()).saturating_sub(range.0.max(entry.start()));
             let merges = entry.status.get() == Status::Live
                 && entry.state.has(KEEP)
                 && entry.state.access() == request.access
                 && request.is_same_memory(entry)
+                && request.is_heap() == entry.state.has(HEAP)
                 && (rules.policy == Policy::Persistent || !entry.persistent.get())
-                && grown.1 - grown.0 <= rules.merge_limit
+                && grown.1 - grown.0 <= rules.longest_union(range.1 - range.0, shared)
                 // Where overlaps must go first, pieces use them instead.
                 && (rules.overlap || !request.takes_piece());
             if merges { grown } else { union }

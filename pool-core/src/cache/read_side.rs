@@ -1,10 +1,9 @@
 //! What hits and releases use, with no lock.
 
 use super::ages::Clock;
-use super::entry::{DEVICE, EntryRef, HazardSlot, Hazards, KEEP, LIVE, rights};
+use super::entry::{DEVICE, EntryRef, HEAP, HazardSlot, Hazards, KEEP, LIVE};
 use super::notifier::Subscription;
 use super::request::Request;
-use crate::Access;
 use crate::range_index::RangeIndex;
 
 /// A hold on an entry: by a hazard slot, or else counted in the entry.
@@ -32,10 +31,12 @@ impl Hold<'_> {
     }
 }
 
-/// Four parts, each of which keeps its own invariants. A hit may hold an entry for a moment and then
+/// Each part keeps its own invariants. A hit may hold an entry for a moment and then
 /// find that it will not do. It gives such a hold to `back_out`, as it may be the entry's last.
 pub(super) struct ReadSide {
-    /// First, so that notifiers have left the index before that is dropped.
+    /// Hears from the global allocator, and posts to `subscription`, so it is dropped before that.
+    pub heap: Option<Subscription>,
+    /// Before the index, so that notifiers have left that before it is dropped.
     pub subscription: Subscription,
     pub index: RangeIndex<EntryRef>,
     pub clock: Clock,
@@ -43,14 +44,21 @@ pub(super) struct ReadSide {
 }
 
 impl ReadSide {
-    /// The common hit, small enough to inline. `None` says nothing: [`hit`](Self::hit) may succeed.
+    /// Those that must hear of changes to the memory of `entry`.
+    #[inline]
+    pub(super) fn listeners_of(&self, entry: EntryRef) -> impl Iterator<Item = &Subscription> {
+        core::iter::once(&self.subscription)
+            .chain(self.heap.as_ref().filter(|_| entry.state.has(HEAP)))
+    }
+
+    /// The common hit, on an entry with `flags`, small enough to inline. `None` says nothing: [`hit`](Self::hit) may succeed.
     #[inline(always)]
     pub(super) fn quick_hit(
         &self,
-        (addr, len, access): (usize, usize, Access),
+        (addr, len, flags): (usize, usize, usize),
         back_out: impl Fn(Hold<'_>),
     ) -> Option<Hold<'_>> {
-        let (slot, flags) = (&self.hazards.slots()[0], LIVE | rights(access));
+        let (slot, flags) = (&self.hazards.slots()[0], LIVE | flags);
         if let Some(entry) = self.index.guess(addr)
             && slot.take(entry)
         {
@@ -76,6 +84,24 @@ impl ReadSide {
     ) -> Option<Hold<'_>> {
         let entry = self.index.find(addr, Some)?;
         self.secure(entry, flags, || !entry.state.has(DEVICE) && entry.covers(addr, len), &back_out)
+    }
+
+    /// Holds `entry` for one range of many, which would use up the hazard slots. The caller has
+    /// read the inbox, and counts the hit.
+    #[inline(always)]
+    pub(super) fn hold_counted(
+        &self,
+        entry: EntryRef,
+        (addr, len, flags): (usize, usize, usize),
+        back_out: impl Fn(Hold<'_>),
+    ) -> Option<Hold<'_>> {
+        let hold = entry.state.try_hold(LIVE | flags).then(|| Hold::counted(entry))?;
+        if entry.state.has(DEVICE) || !entry.covers(addr, len) {
+            back_out(hold);
+            return None;
+        }
+        self.clock.note_hit(entry);
+        Some(hold)
     }
 
     /// Any hit. The caller has read the inbox.
@@ -122,7 +148,7 @@ impl ReadSide {
     pub(super) fn count_hit<'a>(&self, hold: Hold<'a>) -> Hold<'a> {
         match hold.slot {
             Some(slot) => slot.count_hit(),
-            None => self.hazards.count_hit(),
+            None => self.hazards.count_hits(1),
         }
         self.clock.note_hit(hold.entry);
         hold

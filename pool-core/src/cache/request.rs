@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use super::entry::{DEVICE, EntryRef, rights};
+use super::entry::{DEVICE, EntryRef, HEAP, rights};
 use crate::{Access, Error, Segment};
 
 /// Its range is not empty and does not wrap.
@@ -13,6 +13,8 @@ pub(super) struct Request {
     pub access: Access,
     /// The device allocation that holds the range.
     pub allocation: Option<Segment>,
+    /// The start and end of the heap block that holds the range, if its free will be reported.
+    pub block: Option<(usize, usize)>,
     pub purpose: Purpose,
     /// A pool's memory, which may go away unannounced, asked for with rights that the pool lacks.
     pub is_pooled: bool,
@@ -48,8 +50,19 @@ impl Request {
     }
 
     #[inline]
+    pub(super) fn is_heap(&self) -> bool {
+        self.block.is_some()
+    }
+
+    /// The monitor has not been asked about a heap block, so only a heap entry will do for one.
+    #[inline]
+    fn needs(&self) -> usize {
+        rights(self.access) | if self.is_heap() { HEAP } else { 0 }
+    }
+
+    #[inline]
     pub(super) fn flags(&self) -> usize {
-        rights(self.access) | if self.allocation.is_some() { DEVICE } else { 0 }
+        self.needs() | if self.allocation.is_some() { DEVICE } else { 0 }
     }
 
     /// Whether `entry`, which is held or locked, is of the same device allocation, or of none.
@@ -66,7 +79,7 @@ impl Request {
     pub(super) fn fits(&self, entry: EntryRef, shortest_piece: usize) -> bool {
         let is_piece = self.takes_piece() && entry.len() >= shortest_piece;
         !self.is_unsure
-            && entry.state.has(rights(self.access))
+            && entry.state.has(self.needs())
             && entry.covers(self.addr, if is_piece { 1 } else { self.len })
     }
 

@@ -2,15 +2,23 @@
 #![allow(unsafe_code)]
 
 use core::marker::PhantomData;
+use core::ops::{Bound, RangeBounds};
 
 /// A range of memory that stays in place for `'a`. References to slices, arrays and vectors
 /// convert to one, and a guard keeps the borrow, so its keys cannot go stale under it.
 ///
 /// For a device to write to the memory, convert a `&mut` reference.
+///
+/// A span of a `Vec` or a `String`, or of a slice, array or `str` in a `Box`, `Rc` or `Arc`, knows
+/// that the global allocator owns it, and so does any [`slice`](Self::slice) of that. A cache that
+/// has the [`heap`](super::CacheBuilder::heap) needs no monitor for those.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     pub(super) ptr: *mut u8,
     pub(super) len: usize,
+    /// The start and end of a part of one block of the global allocator, which holds the range. The
+    /// end is 0 if none is known.
+    block: (usize, usize),
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -33,7 +41,34 @@ impl Span<'_> {
     /// registrar that [pins by address](crate::Registrar::pins_by_address) may leave its pin behind.
     #[inline]
     pub const unsafe fn from_raw(ptr: *const u8, len: usize) -> Self {
-        Self { ptr: ptr.cast_mut(), len, borrow: PhantomData }
+        Self { ptr: ptr.cast_mut(), len, block: (0, 0), borrow: PhantomData }
+    }
+
+    /// The part at these offsets in bytes, or `None` if they lie outside.
+    #[inline]
+    pub fn slice(self, bytes: impl RangeBounds<usize>) -> Option<Self> {
+        let start = match bytes.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.checked_add(1)?,
+            Bound::Unbounded => 0,
+        };
+        let end = match bytes.end_bound() {
+            Bound::Included(&last) => last.checked_add(1)?,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        let len = end.checked_sub(start).filter(|_| end <= self.len)?;
+        Some(Self { ptr: self.ptr.wrapping_add(start), len, ..self })
+    }
+
+    #[inline(always)]
+    pub(super) fn is_in_block(&self) -> bool {
+        self.block.1 != 0
+    }
+
+    #[inline]
+    pub(super) fn block(&self) -> Option<(usize, usize)> {
+        self.is_in_block().then_some(self.block)
     }
 }
 
@@ -54,24 +89,54 @@ impl<'a, T> From<&'a mut [T]> for Span<'a> {
     }
 }
 
-macro_rules! through_slice {
-    ([$($generics:tt)*] $owner:ty) => {
-        impl<'a, $($generics)*> From<&'a $owner> for Span<'a> {
-            #[inline]
-            fn from(memory: &'a $owner) -> Self {
-                memory.as_slice().into()
-            }
-        }
-
-        impl<'a, $($generics)*> From<&'a mut $owner> for Span<'a> {
-            #[inline]
-            fn from(memory: &'a mut $owner) -> Self {
-                memory.as_mut_slice().into()
-            }
-        }
-    };
+impl<'a, T, const N: usize> From<&'a [T; N]> for Span<'a> {
+    #[inline]
+    fn from(memory: &'a [T; N]) -> Self {
+        memory.as_slice().into()
+    }
 }
 
-through_slice!([T, const N: usize] [T; N]);
+impl<'a, T, const N: usize> From<&'a mut [T; N]> for Span<'a> {
+    #[inline]
+    fn from(memory: &'a mut [T; N]) -> Self {
+        memory.as_mut_slice().into()
+    }
+}
+
+/// Types that keep their contents in a block of the global allocator, unless those take no bytes.
 #[cfg(feature = "alloc")]
-through_slice!([T] alloc::vec::Vec<T>);
+mod owners {
+    use alloc::{boxed::Box, rc::Rc, string::String, sync::Arc, vec::Vec};
+
+    use super::Span;
+
+    /// `$contents` is a slice of them, and the block goes on for `$spare` bytes after that.
+    macro_rules! owner {
+        ([$($generics:tt)*] $owner:ty, |$it:ident| $contents:expr, $spare:expr) => {
+            impl<'a, $($generics)*> From<$owner> for Span<'a> {
+                #[inline]
+                fn from($it: $owner) -> Self {
+                    let spare: usize = $spare;
+                    let span = Span::from($contents);
+                    Self { block: (span.ptr.addr(), span.ptr.addr() + span.len + spare), ..span }
+                }
+            }
+        };
+    }
+
+    owner!([T] &'a Vec<T>, |it| &it[..], (it.capacity() - it.len()) * size_of::<T>());
+    owner!([T] &'a mut Vec<T>, |it| &mut it[..], (it.capacity() - it.len()) * size_of::<T>());
+    owner!([] &'a String, |it| it.as_bytes(), it.capacity() - it.len());
+    owner!([T] &'a mut Box<[T]>, |it| &mut it[..], 0);
+    owner!([T, const N: usize] &'a mut Box<[T; N]>, |it| &mut it[..], 0);
+
+    macro_rules! pointers {
+        ($($pointer:ident)*) => {$(
+            owner!([T] &'a $pointer<[T]>, |it| &it[..], 0);
+            owner!([T, const N: usize] &'a $pointer<[T; N]>, |it| &it[..], 0);
+            owner!([] &'a $pointer<str>, |it| it.as_bytes(), 0);
+        )*};
+    }
+
+    pointers!(Box Rc Arc);
+}

@@ -27,6 +27,7 @@ impl Rig {
 fn race(write: fn(&Rig, &mut IndexWriter), read: fn(&Rig)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(3);
+    model.max_branches = 10_000;
     model.check(move || {
         let (index, mut writer) = RangeIndex::new(SideTables::global());
         let rig =
@@ -56,6 +57,22 @@ fn a_range_that_stays_is_found_while_others_come_and_go_and_the_table_grows() {
 }
 
 #[test]
+fn a_range_that_stays_is_found_while_the_sorted_list_is_made_and_shifted() {
+    race(
+        |rig, writer| {
+            rig.insert(writer, 1, 200, 2);
+            rig.insert(writer, 2, 300, 64);
+            rig.index.reserve(writer, 1).unwrap();
+            rig.insert(writer, 3, 50, 1);
+        },
+        |rig| {
+            let wanted = &rig.nodes[0];
+            assert!(rig.index.find(104, |node| ptr::eq(node, wanted).then_some(())).is_some());
+        },
+    );
+}
+
+#[test]
 fn a_range_that_is_replaced_by_a_larger_one_is_always_touched() {
     race(
         |rig, writer| {
@@ -63,6 +80,6 @@ fn a_range_that_is_replaced_by_a_larger_one_is_always_touched() {
             rig.remove(writer, 0);
             rig.nodes[0].set(500, 8);
         },
-        |rig| assert!(rig.index.may_touch(101, 102)),
+        |rig| assert!(rig.index.may_touch(101, 102, |_| true)),
     );
 }

@@ -3,6 +3,7 @@
 //! A range belongs to the level whose granule is the smallest power of two that is at least its
 //! length, so it touches one or two granules. Each is an entry in one open-addressed hash table.
 //! A look-up probes once per level in use, however many ranges there are and however sparse.
+//! Where the ranges are of several levels, a sorted list is searched first.
 //!
 //! Nothing is reclaimed under a reader, so readers announce nothing. Entries never move, outgrown
 //! tables stay until the index is dropped, and the owner recycles its records without freeing them.
@@ -14,13 +15,15 @@ mod loom_tests;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub(crate) mod model;
 mod node;
+mod sorted;
 mod table;
 
 use core::hint::select_unpredictable;
 
 pub(crate) use node::Node;
-pub(crate) use table::{Record, Spare};
-use table::{Slots, Tables, Word};
+use sorted::Sorted;
+pub(crate) use table::Record;
+use table::{Slots, Spare, Tables, Word};
 
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicUsize, fence};
@@ -28,6 +31,8 @@ use crate::{Error, SideTables};
 
 /// The most slots that [`RangeIndex::guess`] looks at.
 const GUESSES: usize = 16;
+/// From this many levels on, searching the sorted list costs less than probing them all.
+const MIXED_LEVELS: u32 = 3;
 /// The most granules or slots that [`RangeIndex::may_touch`] looks at before it gives up.
 const TOUCH_EFFORT: usize = 2048;
 
@@ -46,12 +51,13 @@ pub(crate) struct RangeIndex<R> {
     tables: Tables<R>,
     /// One bit for each level in use.
     levels: AtomicUsize,
-    /// The level of more than half the ranges, which a look-up tries first, or else `usize::BITS`.
+    /// The level of most of the ranges, which a look-up tries first, or else `usize::BITS`.
     usual: AtomicUsize,
     /// Goes up by two with each insertion, and is odd during [`RangeIndex::replacing`].
     insertions: AtomicUsize,
     /// Stands in for the node of an empty slot.
     empty: Node,
+    sorted: Sorted<R>,
 }
 
 /// The writer's side of one index, which the owner keeps under its lock.
@@ -61,14 +67,32 @@ pub(crate) struct IndexWriter {
     ranges: usize,
     entries: usize,
     per_level: [u32; usize::BITS as usize],
+    /// Whether an insertion has ever left the ranges so mixed that it keeps a sorted list.
+    is_mixed: bool,
+}
+
+/// A table that an index needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Need {
+    capacity: usize,
+    is_for_sorted: bool,
+}
+
+/// Such a table, which is in no index yet, so that it can be allocated with no lock held.
+pub(crate) struct Supply(Spare, Need);
+
+impl Need {
+    pub(crate) fn allocate(self, tables: SideTables) -> Result<Supply, Error> {
+        Ok(Supply(Spare::new(tables, self.capacity)?, self))
+    }
 }
 
 impl<R: Record> RangeIndex<R> {
     pub(crate) fn new(tables: SideTables) -> (Self, IndexWriter) {
         let [levels, usual, insertions] = [0; 3].map(AtomicUsize::new);
-        let index =
-            Self { tables: Tables::new(tables), levels, usual, insertions, empty: Node::new() };
-        (index, IndexWriter { ranges: 0, entries: 0, per_level: [0; _] })
+        let (tables, sorted) = (Tables::new(tables), Sorted::new(tables));
+        let index = Self { tables, levels, usual, insertions, empty: Node::new(), sorted };
+        (index, IndexWriter { ranges: 0, entries: 0, per_level: [0; _], is_mixed: false })
     }
 
     /// Offers `accept` the records that hold `addr`, until it takes one. It finds every range that
@@ -112,7 +136,11 @@ impl<R: Record> RangeIndex<R> {
     #[inline(always)]
     pub(crate) fn guess(&self, addr: usize) -> Option<R> {
         let (slots, level) = (self.tables.slots()?, self.usual.load(Relaxed) as u32);
-        let (home, mut slot) = slots.home(level, addr.checked_shr(level)?);
+        let Some(granule) = addr.checked_shr(level) else {
+            core::hint::cold_path();
+            return self.sorted.guess(addr);
+        };
+        let (home, mut slot) = slots.home(level, granule);
         for step in 1..GUESSES + 1 {
             let word = slot.load();
             if word.is_last() {
@@ -127,11 +155,11 @@ impl<R: Record> RangeIndex<R> {
         None
     }
 
-    /// Whether a range may overlap `start..end`, which is not empty. It never waits, and says no
-    /// only if it is sure, even while the writer puts one range in the place of another.
-    pub(crate) fn may_touch(&self, start: usize, end: usize) -> bool {
+    /// Whether a range that `counts` may overlap `start..end`, which is not empty. It never waits,
+    /// and says no only if it is sure, even while the writer puts one range in the place of another.
+    pub(crate) fn may_touch(&self, start: usize, end: usize, counts: impl Fn(R) -> bool) -> bool {
         let insertions = self.insertions.load(Acquire);
-        let touches = |slots| may_touch(slots, self.levels.load(Relaxed), start, end);
+        let touches = |slots| may_touch(slots, self.levels.load(Relaxed), start..end, &counts);
         if self.tables.slots().is_some_and(touches) {
             return true;
         }
@@ -157,17 +185,45 @@ impl<R: Record> RangeIndex<R> {
         self.tables.slots().map_or(0, |slots| slots.all().len())
     }
 
-    /// The capacity of the [`Spare`] that it needs before `ranges` more insertions, if it needs one.
-    pub(crate) fn shortfall(&self, writer: &IndexWriter, ranges: usize) -> Option<usize> {
+    /// The next table that it needs before `ranges` more insertions. A removal never adds to that.
+    #[inline]
+    pub(crate) fn shortfall(&self, writer: &IndexWriter, ranges: usize) -> Option<Need> {
         let needed = ranges.saturating_mul(2).saturating_add(writer.entries);
-        (needed > self.capacity() / 8 * 5).then(|| (needed / 5 + 1).saturating_mul(8))
+        if needed > self.capacity() / 8 * 5 {
+            let capacity = (needed / 5 + 1).saturating_mul(8);
+            return Some(Need { capacity, is_for_sorted: false });
+        }
+        let capacity =
+            writer.is_mixed.then(|| Sorted::<R>::capacity_for(writer.ranges + ranges))?;
+        (capacity > self.sorted.capacity()).then_some(Need { capacity, is_for_sorted: true })
     }
 
-    /// Moves into `spare`, or returns it if the index has meanwhile grown as large. Never allocates.
+    /// Every record, once.
+    fn records(&self) -> impl Iterator<Item = Word<'_, R>> {
+        self.tables.slots().into_iter().flat_map(|slots| {
+            let is_first = move |slot: &&table::Slot<R>| {
+                let word = slot.load();
+                word.node().is_some_and(|node| {
+                    let mut chain = slots.probe(node.level(), *node.granules().start());
+                    chain.find(|it| it.load().is(word)).is_some_and(|it| core::ptr::eq(it, *slot))
+                })
+            };
+            slots.all().iter().filter(is_first).filter_map(|it| it.load().record().map(Word::of))
+        })
+    }
+
+    /// Moves into a new table, or returns it if the index has meanwhile grown as large. Never allocates.
     #[cold]
-    pub(crate) fn grow(&self, _: &mut IndexWriter, spare: Spare) -> Option<Spare> {
-        if spare.capacity() <= self.capacity() {
-            return Some(spare);
+    pub(crate) fn grow(&self, writer: &mut IndexWriter, supply: Supply) -> Option<Supply> {
+        let Supply(spare, need) = supply;
+        let capacity = if need.is_for_sorted { self.sorted.capacity() } else { self.capacity() };
+        if spare.capacity() <= capacity {
+            return Some(Supply(spare, need));
+        }
+        if need.is_for_sorted {
+            self.sorted.grow(spare, self.records());
+            self.choose_usual_level(writer);
+            return None;
         }
         self.tables.replace(spare, |new| {
             for word in self.tables.slots().iter().flat_map(|old| old.all()).map(|slot| slot.load())
@@ -183,15 +239,23 @@ impl<R: Record> RangeIndex<R> {
 
     /// Makes sure that the next `ranges` insertions neither allocate nor fail.
     pub(crate) fn reserve(&self, writer: &mut IndexWriter, ranges: usize) -> Result<(), Error> {
-        if let Some(capacity) = self.shortfall(writer, ranges) {
-            self.grow(writer, Spare::new(self.tables.allocator(), capacity)?);
+        while let Some(need) = self.shortfall(writer, ranges) {
+            self.grow(writer, need.allocate(self.tables.allocator())?);
         }
         Ok(())
     }
 
     /// Adds a record that is in no index. It allocates unless room was reserved.
     pub(crate) fn insert(&self, writer: &mut IndexWriter, record: R) -> Result<(), Error> {
-        self.reserve(writer, 1).map(|()| self.insert_reserved(writer, record))
+        // An insertion since room was reserved may have called for a sorted list, which can wait.
+        if self
+            .shortfall(writer, 1)
+            .is_some_and(|it| !it.is_for_sorted || self.sorted.capacity() > 0)
+        {
+            self.reserve(writer, 1)?;
+        }
+        self.insert_reserved(writer, record);
+        Ok(())
     }
 
     /// The same where there is no shortfall. Never allocates.
@@ -206,7 +270,12 @@ impl<R: Record> RangeIndex<R> {
             self.levels.store(self.levels.load(Relaxed) | 1 << level, Relaxed);
         }
         writer.ranges += 1;
+        self.sorted.insert(word, || self.records());
         self.choose_usual_level(writer);
+        if writer.per_level[level] as usize != writer.ranges && !writer.is_mixed {
+            writer.is_mixed = self.levels.load(Relaxed).count_ones() >= MIXED_LEVELS
+                && self.level_with(writer, 7).is_none();
+        }
         self.count(2);
     }
 
@@ -227,12 +296,20 @@ impl<R: Record> RangeIndex<R> {
             self.levels.store(self.levels.load(Relaxed) & !(1 << level), Relaxed);
         }
         writer.ranges -= 1;
+        self.sorted.remove(word);
         self.choose_usual_level(writer);
     }
 
+    /// The level that has more than this many eighths of the ranges.
+    fn level_with(&self, writer: &IndexWriter, eighths: usize) -> Option<u32> {
+        let has =
+            |&level: &u32| writer.per_level[level as usize] as usize > writer.ranges * eighths / 8;
+        bits(self.levels.load(Relaxed)).find(has)
+    }
+
     fn choose_usual_level(&self, writer: &IndexWriter) {
-        let has_most = |&level: &u32| writer.per_level[level as usize] as usize > writer.ranges / 2;
-        let usual = bits(self.levels.load(Relaxed)).find(has_most).unwrap_or(usize::BITS) as usize;
+        let eighths = if self.sorted.capacity() > 0 { 7 } else { 4 };
+        let usual = self.level_with(writer, eighths).unwrap_or(usize::BITS) as usize;
         if usual != self.usual.load(Relaxed) {
             self.usual.store(usual, Relaxed);
         }
@@ -240,7 +317,7 @@ impl<R: Record> RangeIndex<R> {
 
     /// The bytes that it takes from the side tables.
     pub(crate) fn bytes(&self) -> usize {
-        self.tables.bytes()
+        self.tables.bytes() + self.sorted.bytes()
     }
 
     /// Panics if an invariant is broken, and returns the number of ranges.
@@ -257,6 +334,7 @@ impl<R: Record> RangeIndex<R> {
         let in_use = (0..).zip(writer.per_level).map(|(level, n)| usize::from(n > 0) << level);
         assert_eq!(self.levels.load(Relaxed), in_use.sum());
         assert_eq!(writer.per_level.iter().sum::<u32>() as usize, writer.ranges);
+        assert!(self.sorted.check().is_none_or(|sorted| sorted == writer.ranges));
         writer.ranges
     }
 }
@@ -299,10 +377,15 @@ fn enter<R: Record>(slots: Slots<'_, R>, word: Word<'_, R>) {
     }
 }
 
-fn may_touch<R: Record>(slots: Slots<'_, R>, levels: usize, start: usize, end: usize) -> bool {
+fn may_touch<R: Record>(
+    slots: Slots<'_, R>,
+    levels: usize,
+    core::ops::Range { start, end }: core::ops::Range<usize>,
+    counts: impl Fn(R) -> bool,
+) -> bool {
     let touches = |word: Word<'_, R>| {
         let overlaps = |n: &Node| n.holds(start) || n.start().wrapping_sub(start) < end - start;
-        word.node().is_some_and(overlaps)
+        word.node().is_some_and(overlaps) && word.record().is_some_and(&counts)
     };
     let granules = || bits(levels).map(|level| (level, start >> level..((end - 1) >> level) + 1));
     let probes = granules().fold(0_usize, |sum, (_, range)| sum.saturating_add(range.len()));

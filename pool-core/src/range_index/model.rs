@@ -52,7 +52,7 @@ pub fn run(script: &[u8]) {
         let probe = range([offset, place, size ^ which]);
         let touches =
             present().any(|(range, _)| range.start < probe.end && probe.start < range.end);
-        assert_eq!(ranges.may_touch(probe.start, probe.end), touches, "{probe:x?}");
+        assert_eq!(ranges.may_touch(probe.start, probe.end, |_| true), touches, "{probe:x?}");
     }
 }
 
@@ -62,5 +62,39 @@ fn random_scripts_agree_with_a_list_of_ranges() {
         let mut script = std::vec![0; 40 << (seed % 7)];
         fastrand::Rng::with_seed(seed).fill(&mut script);
         run(&script);
+    }
+}
+
+#[test]
+fn the_guess_is_right_among_disjoint_ranges_of_all_sizes_as_they_come_and_go() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (mut end, nodes) = (1, (0..3000).map(|_| Node::new()).collect::<Vec<_>>());
+    for node in &nodes {
+        node.set(end, 1 << rng.u32(..16));
+        end += node.len() + rng.usize(..2);
+    }
+    let (ranges, mut writer) = RangeIndex::new(SideTables::global());
+    // Runs that are added in order and then thinned out use up the leaves.
+    let mut present: Vec<&Node> = Vec::new();
+    for (round, run) in nodes.chunks(100).chain(nodes.rchunks(100)).enumerate() {
+        for node in run {
+            if !present.iter().any(|&it| ptr::eq(it, node)) {
+                ranges.reserve(&mut writer, 1).unwrap();
+                ranges.insert_reserved(&mut writer, node);
+                present.push(node);
+            }
+        }
+        for &node in &present {
+            let guess = ranges.guess(node.start() + rng.usize(..node.len()));
+            assert!(guess.is_some_and(|guess| ptr::eq(guess, node)), "round {round}");
+        }
+        present.retain(|&node| {
+            let stays = !run.as_ptr_range().contains(&ptr::from_ref(node)) || rng.u8(..24) == 0;
+            if !stays || round % 25 == 24 {
+                ranges.remove(&mut writer, node);
+            }
+            stays && round % 25 != 24
+        });
+        assert_eq!(ranges.check(&writer), present.len());
     }
 }

@@ -1,6 +1,6 @@
-//! The hash table's memory: slots that hold records, and the tables that it has outgrown.
+//! The index's memory: slots that hold records, and the tables that it has outgrown.
 //!
-//! Every pointer in a slot came from [`Record::into_node`], and every table lives until the
+//! Every pointer that is read as a record came from [`Record::into_node`], and every table lives until the
 //! [`Tables`] that took it is dropped.
 #![allow(unsafe_code)]
 
@@ -52,6 +52,8 @@ const MOST_PASSED: usize = align_of::<Node>() - 1;
 pub(super) struct Word<'a, R>(*mut Node, PhantomData<(&'a Node, R)>);
 
 impl<'a, R: Record> Word<'a, R> {
+    pub(super) const NONE: Self = Self(ptr::null_mut(), PhantomData);
+
     pub(super) fn of(record: R) -> Self {
         Self(record.into_node().as_ptr(), PhantomData)
     }
@@ -108,6 +110,11 @@ impl<R: Record> Slot<R> {
     #[inline]
     pub(super) fn load(&self) -> Word<'_, R> {
         Word(self.0.load(Acquire), PhantomData)
+    }
+
+    /// Release: a reader that finds the record sees it initialised.
+    pub(super) fn store(&self, word: Word<'_, R>) {
+        self.0.store(word.0, Release);
     }
 
     /// Takes `new` if the slot is empty, or else counts it as having passed.
@@ -201,12 +208,12 @@ impl<'a, R: Record> Slots<'a, R> {
     }
 }
 
-/// An empty table that is in no index yet, so that it can be allocated with no lock held.
-pub(crate) struct Spare(NonNull<Header>);
+/// An empty table that is in no index yet.
+pub(super) struct Spare(NonNull<Header>);
 
 impl Spare {
     /// A table of at least `capacity` slots.
-    pub(crate) fn new(tables: SideTables, capacity: usize) -> Result<Self, Error> {
+    pub(super) fn new(tables: SideTables, capacity: usize) -> Result<Self, Error> {
         let capacity = capacity.max(2).checked_next_power_of_two();
         let (capacity, layout) =
             capacity.zip(capacity.and_then(layout)).ok_or_else(|| exhausted(usize::MAX))?;
@@ -288,5 +295,62 @@ impl<R> Drop for Tables<R> {
             next = unsafe { table.as_ref() }.outgrown;
             drop(Spare(table));
         }
+    }
+}
+
+/// A slot that holds a number.
+#[repr(transparent)]
+pub(super) struct Key(AtomicPtr<Node>);
+
+impl Key {
+    #[inline(always)]
+    pub(super) fn get(&self) -> usize {
+        self.0.load(Relaxed).addr()
+    }
+
+    pub(super) fn set(&self, key: usize) {
+        self.0.store(ptr::without_provenance_mut(key), Relaxed);
+    }
+}
+
+/// The two halves of a table, which are equally long.
+#[derive(Clone, Copy)]
+pub(super) struct KeyedSlots<'a, R> {
+    pub(super) keys: &'a [Key],
+    pub(super) slots: &'a [Slot<R>],
+}
+
+impl<'a, R: Record> KeyedSlots<'a, R> {
+    #[inline(always)]
+    fn of(table: Slots<'a, R>) -> Self {
+        let (start, half) = (table.slots.as_ptr(), table.slots.len() / 2);
+        // SAFETY: both halves lie in the table. Both types wrap an `AtomicPtr`, and `KeyedTables` gives
+        // the first half out only as keys.
+        unsafe {
+            let keys = core::slice::from_raw_parts(start.cast(), half);
+            Self { keys, slots: core::slice::from_raw_parts(start.add(half), half) }
+        }
+    }
+}
+
+/// [`Tables`] whose first half holds numbers.
+pub(super) struct KeyedTables<R>(Tables<R>);
+
+impl<R: Record> KeyedTables<R> {
+    pub(super) fn new(tables: SideTables) -> Self {
+        Self(Tables::new(tables))
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    #[inline(always)]
+    pub(super) fn slots(&self) -> Option<KeyedSlots<'_, R>> {
+        self.0.slots().map(KeyedSlots::of)
+    }
+
+    pub(super) fn replace(&self, spare: Spare, fill: impl FnOnce(KeyedSlots<'_, R>)) {
+        self.0.replace(spare, |new| fill(KeyedSlots::of(new)));
     }
 }

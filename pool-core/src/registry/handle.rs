@@ -225,11 +225,13 @@ impl Registry {
     }
 
     #[inline]
+    pub(super) fn find(&self, ptr: *const u8) -> Option<(&Slot, SegmentRef<'_, KeyList, Device>)> {
+        self.0.index.find(ptr.addr(), |slot| Some((self.pool(slot), self.pool(slot).lookup(ptr)?)))
+    }
+
+    #[inline]
     fn locate(&self, ptr: *const u8) -> Result<(&Slot, SegmentRef<'_, KeyList, Device>), Error> {
-        let ask = |slot| Some((self.pool(slot), self.pool(slot).lookup(ptr)?));
-        self.0
-            .index
-            .find(ptr.addr(), ask)
+        self.find(ptr)
             .ok_or_else(|| self.phase().require_running().err().unwrap_or_else(unknown_pointer))
     }
 

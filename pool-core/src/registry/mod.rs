@@ -2,6 +2,7 @@
 //! `MPI_Free_mem` need.
 
 mod builder;
+mod cache;
 mod entries;
 mod events;
 mod handle;

@@ -88,6 +88,18 @@ impl<T> TableVec<T> {
         Ok(())
     }
 
+    /// Appends `item` if there is room, and says whether there was. Never allocates.
+    #[inline(always)]
+    pub(crate) fn push_within_capacity(&mut self, item: T) -> bool {
+        if self.len == self.capacity {
+            return false;
+        }
+        // SAFETY: there is room.
+        unsafe { self.ptr.add(self.len).write(item) };
+        self.len += 1;
+        true
+    }
+
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<T> {
         self.len = self.len.checked_sub(1)?;
@@ -127,12 +139,6 @@ impl<T: Copy> TableVec<T> {
     #[inline]
     pub(crate) fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
-    }
-
-    /// Appends `item` if there is room, and says whether there was. Never allocates.
-    #[inline]
-    pub(crate) fn push_within_capacity(&mut self, item: T) -> bool {
-        self.len < self.capacity && self.push(item).is_ok()
     }
 }
 

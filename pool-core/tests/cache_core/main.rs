@@ -6,6 +6,7 @@ mod budgets;
 mod by_address;
 mod callbacks;
 mod faults;
+mod heap;
 mod hits;
 mod invalidation;
 mod lifecycle;
@@ -13,6 +14,7 @@ mod monitor;
 mod neighbours;
 mod pieces;
 mod threads;
+mod windows;
 
 use std::ptr::without_provenance;
 

@@ -20,6 +20,9 @@ struct Fake {
     lapses: AtomicBool,
     panics: AtomicBool,
     persistent_watches: AtomicUsize,
+    probes: AtomicUsize,
+    /// An address whose unmapping it reports when it is next asked, or 0.
+    in_flight: AtomicUsize,
 }
 
 unsafe impl Monitor for Fake {
@@ -61,6 +64,8 @@ unsafe impl Monitor for Fake {
     }
 
     unsafe fn catch_up(&self) -> bool {
+        self.probes.fetch_add(1, Relaxed);
+        self.notifier.invalidate(without_provenance(self.in_flight.swap(0, Relaxed)), 1);
         self.late.fetch_update(Relaxed, Relaxed, |late| late.checked_sub(1)).is_err()
     }
 }
@@ -144,4 +149,48 @@ fn the_monitor_is_left_at_a_checkpoint_and_at_the_end() {
         assert_eq!((cache.resume(), users()), (Ok(()), 1));
         assert_eq!((cache.terminate(), users()), (Ok(()), 0));
     }
+}
+
+#[test]
+fn a_batch_asks_once_and_only_after_its_iterator_has_ended() {
+    let monitor = fake!();
+    let cache = Cache::builder(MockRegistrar::new("nic")).monitor(monitor).build().unwrap();
+    let old: Vec<_> = (0..32).map(|n| touch(&cache, 2 * n, 1)).collect();
+    let ranges = (0..33).map(|n| {
+        if n == 31 {
+            monitor.in_flight.store(at(2 * n * PAGE).addr(), Relaxed);
+        }
+        pages(2 * n, 1)
+    });
+    monitor.probes.store(0, Relaxed);
+    let guards = cache.acquire_batch(ranges, LOCAL).unwrap();
+    assert_eq!(monitor.probes.load(Relaxed), 1);
+    let new: Vec<_> = guards.iter().map(|guard| *guard.keys()).collect();
+    assert!(new[..31] == old[..31] && new[31] != old[31]);
+    assert_eq!((cache.stats().hits, cache.stats().misses), (31, 34));
+
+    monitor.late.store(usize::MAX, Relaxed);
+    let unsure = cache.acquire_batch([pages(0, 1), pages(2, 1)], LOCAL).unwrap();
+    assert!(unsure.iter().all(|guard| !old.contains(guard.keys())));
+}
+
+#[test]
+fn a_heap_block_neither_asks_the_monitor_nor_trusts_what_that_watches() {
+    let monitor = fake!();
+    let builder = Cache::builder(MockRegistrar::new("nic")).monitor(monitor);
+    let (cache, block) = (builder.heap(crate::heap::HEAP).build().unwrap(), vec![0_u8; 100]);
+    let key = |span: Span<'_>| *cache.acquire(span, LOCAL).unwrap().keys();
+    // It stands for a mapping that was at this address, and whose unmapping is still in flight.
+    let watched = key(block[..].into());
+    monitor.probes.store(0, Relaxed);
+    let batch = cache.acquire_batch([&block, &block], LOCAL).unwrap();
+    let owned = key((&block).into());
+    assert!(owned != watched && batch.iter().all(|guard| *guard.keys() == owned));
+    assert_eq!(monitor.probes.load(Relaxed), 0);
+    // The allocator's frees spare what the monitor watches.
+    let other = vec![0_u8; 1 << 20];
+    key(other[PAGE..2 * PAGE].into());
+    let before = cache.stats().invalidations;
+    drop(other);
+    assert_eq!(cache.stats().invalidations, before);
 }

@@ -7,6 +7,7 @@ use super::guard::Typed;
 use super::handle::Cache;
 use crate::cache::ages::Clock;
 use crate::cache::entry::{Hazards, Keys};
+use crate::cache::heap::GlobalHeap;
 use crate::cache::monitor::{ForkGuard, InvalidationMode, Monitor, Watcher};
 use crate::cache::notifier::{Notifier, Subscription};
 use crate::cache::options::{Options, Policy};
@@ -23,6 +24,7 @@ pub struct CacheBuilder<R, D = fn(*const u8) -> Result<Option<Segment>, Error>> 
     registrar: R,
     find_allocation: Option<D>,
     mode: InvalidationMode,
+    heap: Option<GlobalHeap>,
     options: Options,
     process_word: Option<&'static core::sync::atomic::AtomicUsize>,
     tables: Option<SideTables>,
@@ -45,6 +47,7 @@ impl<K> Cache<K> {
             registrar,
             find_allocation,
             mode: InvalidationMode::Never,
+            heap: None,
             options,
             process_word,
             tables,
@@ -57,6 +60,13 @@ impl<R, D> CacheBuilder<R, D> {
     /// monitor does not start, nothing is kept, and [`Cache::monitor_error`] says why.
     pub fn monitor(self, monitor: &'static dyn Monitor) -> Self {
         Self { mode: InvalidationMode::Monitor(monitor), ..self }
+    }
+
+    /// Also keeps the memory of vectors, strings, boxes and `Arc`s, of whose frees the global
+    /// allocator tells it. A hit on that makes no system call. It needs no monitor, and has no
+    /// effect if the registrar cannot overlap. See [`Span`](crate::cache::Span) for the types.
+    pub fn heap(self, heap: GlobalHeap) -> Self {
+        Self { heap: Some(heap), ..self }
     }
 
     /// Keeps any memory, and relies on calls of [`Cache::invalidate`].
@@ -111,8 +121,16 @@ impl<R, D> CacheBuilder<R, D> {
     where
         F: Fn(*const u8) -> Result<Option<Segment>, Error> + Send + Sync + 'static,
     {
-        let Self { registrar, mode, options, process_word, tables, .. } = self;
-        CacheBuilder { registrar, find_allocation: Some(find), mode, options, process_word, tables }
+        let Self { registrar, mode, heap, options, process_word, tables, .. } = self;
+        CacheBuilder {
+            registrar,
+            find_allocation: Some(find),
+            mode,
+            heap,
+            options,
+            process_word,
+            tables,
+        }
     }
 
     /// Sets the policy. The default is to leave pinned.
@@ -136,7 +154,8 @@ impl<R, D> CacheBuilder<R, D> {
     }
 
     /// Sets the largest registration that merging overlaps may make; 0 turns that off. The default
-    /// is 1 MiB, or a quarter of the byte budget if that is less.
+    /// is 1 MiB, or a quarter of the byte budget if that is less. For windows that slide over an
+    /// array it is four times the window, up to half the budget.
     pub fn merge_limit(mut self, bytes: usize) -> Self {
         self.options.merge_limit = Some(bytes);
         self
@@ -168,7 +187,8 @@ where
 {
     /// Makes the cache. This allocates about 16 KiB, and starts the monitor if there is one.
     pub fn build(self) -> Result<Cache<R::Key>, Error> {
-        let Self { registrar, find_allocation, mode, mut options, mut process_word, tables } = self;
+        let Self { registrar, find_allocation, mode, heap, mut options, mut process_word, tables } =
+            self;
         let tables = SideTables::or_default(tables)?;
         let notifier = match mode {
             InvalidationMode::Monitor(monitor) => {
@@ -186,13 +206,23 @@ where
         let backends = Backends { watcher: Watcher::new(mode), keys, find_allocation, tables };
         let ((index, writer), subscription) =
             (RangeIndex::new(tables), Subscription::new(notifier, tables)?);
-        let read =
-            ReadSide { subscription, index, clock: Clock::default(), hazards: Hazards::new() };
+        let heap = heap.map(|heap| Subscription::new(Some(heap.notifier()), tables)).transpose()?;
+        let read = ReadSide {
+            heap,
+            subscription,
+            index,
+            clock: Clock::default(),
+            hazards: Hazards::new(),
+        };
         let shared =
             SharedCache::new((read, writer), backends, options, ForkGuard::new(process_word))?;
         let shared = TableBox::new(tables, shared)?;
-        // SAFETY: the index is in its final place, and the subscription is dropped before it is.
-        unsafe { shared.read().subscription.attach(&shared.read().index) };
+        let ReadSide { heap, subscription, index, .. } = shared.read();
+        // SAFETY: the index is in its final place, and these three are dropped in this order.
+        unsafe {
+            heap.iter().for_each(|heap| heap.attach(index, Some(subscription)));
+            subscription.attach(index, None);
+        }
         // SAFETY: its keys are those of `R`.
         let cache = Cache::new(unsafe { Typed::new(shared) });
         cache.shared.start_monitor();

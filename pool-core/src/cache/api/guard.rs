@@ -10,6 +10,7 @@ use crate::cache::entry::EntryRef;
 use crate::cache::read_side::Hold;
 use crate::cache::request::Request;
 use crate::cache::shared::SharedCache;
+use crate::cache::span::Span;
 use crate::tables::{TableBox, TableVec};
 use crate::{Access, Error, Registered, Segment, SegmentRef};
 
@@ -28,16 +29,31 @@ impl<K> Typed<K> {
     #[inline(always)]
     pub(super) fn quick_hit_or<'a>(
         &'a self,
-        (ptr, len, access): (*mut u8, usize, Access),
+        (span, access): (Span<'_>, Access),
         slow: impl FnOnce() -> Result<Guard<'a, K>, Error>,
     ) -> Result<Guard<'a, K>, Error> {
         let shared: &SharedCache = self;
-        let held = match shared.quick_hit(ptr.addr(), len, access) {
+        let held = match shared.quick_hit(span, access) {
             Some(hold) => Held::Entry(hold),
-            // Taken apart, so that the guard of a quick hit can stay in registers.
-            None => slow()?.into_held(),
+            None => {
+                core::hint::cold_path();
+                // Taken apart, so that the guard of a quick hit can stay in registers.
+                slow()?.into_held()
+            }
         };
-        Ok(Guard { shared, held, ptr, len })
+        Ok(Guard { shared, held, ptr: span.ptr, len: span.len })
+    }
+
+    /// The guard of a [`batch_hit`](SharedCache::batch_hit).
+    #[inline(always)]
+    pub(super) fn batch_guard(
+        &self,
+        span: Span<'_>,
+        access: Access,
+        is_caught_up: &mut bool,
+    ) -> Option<Guard<'_, K>> {
+        let held = Held::Entry(self.batch_hit(span, access, is_caught_up)?);
+        Some(Guard { shared: self, held, ptr: span.ptr, len: span.len })
     }
 
     /// A guard of as much of the range as one registration covers, and whether that is new.

@@ -3,12 +3,11 @@
 use core::fmt;
 use core::mem::ManuallyDrop;
 
-use super::guard::{Guard, Guards, Typed};
-use super::pools::Pools;
+use super::guard::{Guard, Typed};
+use super::pools::{AnyPool, Pools};
 use crate::cache::request::{Purpose, Request};
 use crate::cache::span::Span;
 use crate::cache::stats::CacheStats;
-use crate::tables::TableVec;
 use crate::{Access, Error, Memory, Pool, SegmentRef};
 
 /// A cache of registrations, whose keys are `K`. Any number of threads may share it.
@@ -53,13 +52,21 @@ impl<K> Cache<K> {
     where
         K: Send + Sync + 'static,
     {
+        self.add_any_pool(pool.clone())
+    }
+
+    pub(crate) fn add_any_pool(&mut self, pool: impl AnyPool<K> + 'static) -> Result<(), Error>
+    where
+        K: 'static,
+    {
         self.shared.refuse_if_forked()?;
-        self.pools.add(self.shared.tables(), pool.clone())
+        self.pools.add(self.shared.tables(), pool)
     }
 
     /// One registration that covers `memory` with at least the rights in `access`.
     ///
-    /// A hit takes no lock and does not allocate; under a monitor it makes one system call. The
+    /// A hit takes no lock and does not allocate; under a monitor it makes one system call,
+    /// unless the memory is kept as a part of the [`heap`](crate::cache::CacheBuilder::heap). The
     /// first call after an invalidation takes the lock, and may deregister. A miss calls the
     /// registrar, may evict and allocate, and waits for a thread that is registering the same range.
     ///
@@ -78,20 +85,21 @@ impl<K> Cache<K> {
         memory: impl Into<Span<'a>>,
         access: Access,
     ) -> Result<Guard<'a, K>, Error> {
-        let Span { ptr, len, .. } = memory.into();
-        let slow = || Ok(self.acquire_front(ptr, len, access, Purpose::Whole)?.0);
-        self.shared.quick_hit_or((ptr, len, access), slow)
+        let span = memory.into();
+        let slow = || Ok(self.acquire_front(span, access, Purpose::Whole, &mut false)?.0);
+        self.shared.quick_hit_or((span, access), slow)
     }
 
     /// A guard of the range or of its front, and whether it was registered.
     #[inline(never)]
-    fn acquire_front(
+    pub(super) fn acquire_front(
         &self,
-        ptr: *mut u8,
-        len: usize,
+        span: Span<'_>,
         access: Access,
         purpose: Purpose,
+        is_caught_up: &mut bool,
     ) -> Result<(Guard<'_, K>, bool), Error> {
+        let Span { ptr, len, .. } = span;
         let (shared, addr, takes_piece) = (&*self.shared, ptr.addr(), purpose != Purpose::Whole);
         shared.admit(addr, len)?;
         let pooled = self.pools.lookup(ptr);
@@ -101,64 +109,9 @@ impl<K> Cache<K> {
             segment.try_keys()?;
             return Ok((shared.pool_guard(segment, ptr, len), false));
         }
-        let request =
-            Request { is_pooled: pooled.is_some(), ..shared.request(ptr, len, access, purpose)? };
+        let request = shared.request(span, access, purpose, is_caught_up)?;
+        let request = Request { is_pooled: pooled.is_some(), ..request };
         shared.acquire_guard(ptr, &request)
-    }
-
-    /// Like [`acquire`](Self::acquire), but the range may come back as several pieces in address
-    /// order: if it is above the registrar's largest size, or if the registrar cannot overlap and
-    /// a part is registered already. It allocates the list.
-    pub fn acquire_pieces<'a>(
-        &'a self,
-        memory: impl Into<Span<'a>>,
-        access: Access,
-    ) -> Result<Guards<'a, K>, Error> {
-        self.acquire_batch([memory], access)
-    }
-
-    /// The [pieces](Self::acquire_pieces) of every range, in order, or an error and none. After an
-    /// error, what the call registered has been deregistered, unless another guard holds it. Idle
-    /// registrations that made room for it do not come back.
-    pub fn acquire_batch<'a>(
-        &'a self,
-        ranges: impl IntoIterator<Item = impl Into<Span<'a>>>,
-        access: Access,
-    ) -> Result<Guards<'a, K>, Error> {
-        self.acquire_all(ranges, access, Purpose::Piece)
-    }
-
-    fn acquire_all<'a>(
-        &'a self,
-        ranges: impl IntoIterator<Item = impl Into<Span<'a>>>,
-        access: Access,
-        purpose: Purpose,
-    ) -> Result<Guards<'a, K>, Error> {
-        let mut guards = Guards(TableVec::new(self.shared.tables()));
-        let mut new = TableVec::new(self.shared.tables());
-        let result = ranges.into_iter().try_for_each(|memory| {
-            let Span { mut ptr, mut len, .. } = memory.into();
-            loop {
-                if new.len() == new.capacity() {
-                    let _call = self.shared.enter()?;
-                    guards.0.reserve(1).and_then(|()| new.reserve(1))?;
-                }
-                let (piece, is_new) = self.acquire_front(ptr, len, access, purpose)?;
-                new.push(is_new)?;
-                (ptr, len) = (ptr.wrapping_add(piece.len()), len - piece.len());
-                guards.0.push(piece)?;
-                if len == 0 {
-                    return Ok(());
-                }
-            }
-        });
-        let Err(error) = result else { return Ok(guards) };
-        while let Some(guard) = guards.0.pop() {
-            if new.pop() == Some(true) {
-                guard.take_back();
-            }
-        }
-        Err(error)
     }
 
     /// A guard if [`acquire`](Self::acquire) would hit. It never registers, and costs the same.
@@ -167,14 +120,14 @@ impl<K> Cache<K> {
         memory: impl Into<Span<'a>>,
         access: Access,
     ) -> Option<Guard<'a, K>> {
-        let Span { ptr, len, .. } = memory.into();
+        let span @ Span { ptr, len, .. } = memory.into();
         let shared = &*self.shared;
         shared.admit(ptr.addr(), len).ok()?;
         if let Some(segment) = self.pools.lookup(ptr) {
             let len = served(&segment, ptr.addr(), len, access, false)?;
             return Some(shared.pool_guard(segment, ptr, len));
         }
-        shared.lookup_guard(ptr, &shared.request(ptr, len, access, Purpose::Whole).ok()?)
+        shared.lookup_guard(ptr, &shared.request(span, access, Purpose::Whole, &mut false).ok()?)
     }
 
     /// Registers `memory` as [`acquire_pieces`](Self::acquire_pieces) does, and keeps it whatever
@@ -222,8 +175,8 @@ impl<K> Cache<K> {
         self.shared.stats()
     }
 
-    /// Why the cache keeps no host memory pinned, if that is so: it has no monitor, or the monitor
-    /// did not start. It takes the lock.
+    /// Why the cache keeps no host memory pinned but the heap's, if that is so: it has no monitor, or
+    /// the monitor did not start. It takes the lock.
     pub fn monitor_error(&self) -> Option<Error> {
         self.shared.monitor_error()
     }

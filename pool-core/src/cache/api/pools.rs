@@ -3,8 +3,8 @@
 use crate::tables::{TableBox, TableVec};
 use crate::{Error, Memory, Pool, SegmentRef, SideTables};
 
-/// A pool with its type of memory erased.
-trait AnyPool<K>: Send + Sync {
+/// A pool with its type of memory erased, or a set of pools.
+pub(crate) trait AnyPool<K>: Send + Sync {
     fn lookup(&self, ptr: *const u8) -> Option<SegmentRef<'_, K>>;
 }
 
@@ -21,13 +21,13 @@ impl<K> Pools<K> {
         Self(TableVec::new(tables))
     }
 
-    pub(super) fn add<M: Memory>(
+    pub(super) fn add(
         &mut self,
         tables: SideTables,
-        pool: Pool<K, M>,
+        pool: impl AnyPool<K> + 'static,
     ) -> Result<(), Error>
     where
-        K: Send + Sync + 'static,
+        K: 'static,
     {
         self.0.push(TableBox::new(tables, pool)?.unsize::<dyn AnyPool<K>>(|it| it))
     }

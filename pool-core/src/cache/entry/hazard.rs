@@ -92,13 +92,13 @@ impl Hazards {
     }
 
     #[inline]
-    pub(crate) fn count_hit(&self) {
-        self.shard().hits.fetch_add(1, Relaxed);
+    pub(crate) fn count_hits(&self, count: usize) {
+        self.shard().hits.fetch_add(count, Relaxed);
     }
 
     #[inline]
     pub(crate) fn add_pool_guard(&self) {
-        self.count_hit();
+        self.count_hits(1);
         self.shard().pool_guards.fetch_add(1, Relaxed);
     }
 

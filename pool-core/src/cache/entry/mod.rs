@@ -10,5 +10,5 @@ mod store;
 pub(super) use hazard::{HazardSlot, Hazards, SHARDS, shard_index};
 pub(super) use orders::{ByAddress, ByAge, Overlaps};
 pub(super) use record::{Chunk, EntryRef, Keys};
-pub(super) use state::{BY_ADDRESS, DEVICE, KEEP, LIVE, Status, rights};
+pub(super) use state::{BY_ADDRESS, DEVICE, HEAP, KEEP, LIVE, Status, rights};
 pub(super) use store::{List, Store};

@@ -27,7 +27,10 @@ pub(crate) enum Status {
 }
 
 /// The low bits of the word are the registration's [`Access`].
-const RIGHTS: usize = 0x7f;
+const RIGHTS: usize = 0x3f;
+/// Each of its pages holds a part of a block whose free the global allocator will report. So a hit
+/// need not ask the monitor.
+pub(crate) const HEAP: usize = 1 << 6;
 /// It must be deregistered before its memory moves. Unless it is also kept it is never [`LIVE`], so
 /// that its only holders are guards, and the last of them can deregister it before it returns.
 pub(crate) const BY_ADDRESS: usize = 1 << 7;

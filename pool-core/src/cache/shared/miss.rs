@@ -10,8 +10,8 @@ use crate::cache::plan::{self, Attempt, Planner, Step};
 use crate::cache::read_side::Hold;
 use crate::cache::reentry::Call;
 use crate::cache::request::{Purpose, Request};
+use crate::cache::span::Span;
 use crate::cache::table::{Shortfall, Table};
-use crate::range_index::Spare;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::{Access, Error, ErrorKind};
 
@@ -51,16 +51,18 @@ impl SharedCache {
     #[inline]
     pub(crate) fn request(
         &self,
-        ptr: *const u8,
-        len: usize,
+        span: Span<'_>,
         access: Access,
         purpose: Purpose,
+        is_caught_up: &mut bool,
     ) -> Result<Request, Error> {
+        let block = span.block().filter(|_| self.heap_flag != 0);
         let allocation = match &self.backends.find_allocation {
-            Some(find) => self.enter().and_then(|_call| find(ptr))?,
-            None => None,
+            Some(find) if block.is_none() => self.enter().and_then(|_call| find(span.ptr))?,
+            _ => None,
         };
-        let addr = ptr.addr();
+        // A block whose address is exposed cannot be optimised away, and nor can its free.
+        let (addr, len) = (span.ptr.expose_provenance(), span.len);
         if let Some(allocation) = &allocation {
             let offset = addr.checked_sub(allocation.addr());
             if offset.and_then(|offset| allocation.slice(offset, len)).is_none() {
@@ -69,8 +71,8 @@ impl SharedCache {
                     .with_limit("the allocation", allocation.len()));
             }
         }
-        let is_unsure = allocation.is_none() && !self.backends.watcher.catch_up();
-        Ok(Request { addr, len, access, allocation, purpose, is_pooled: false, is_unsure })
+        let is_unsure = allocation.is_none() && block.is_none() && !self.catch_up(is_caught_up);
+        Ok(Request { addr, len, access, allocation, block, purpose, is_pooled: false, is_unsure })
     }
 
     /// A hold on a registration that is there already and will do.
@@ -139,6 +141,7 @@ impl SharedCache {
         let watcher = &self.backends.watcher;
         let watched = match request.allocation {
             _ if request.is_pooled => false,
+            _ if request.is_heap() => true,
             Some(allocation) => watcher.trusts_caller() || allocation.allocation_id().is_some(),
             None => return watcher.watch(request.addr, request.len, request.will_persist()),
         };
@@ -256,8 +259,8 @@ impl SharedCache {
                 let chunk = Chunk::new(tables, &self.backends.keys, count)?;
                 self.locked.lock().table.add_entries(chunk);
             }
-            Shortfall::Slots(count) => {
-                let slots = Spare::new(tables, count)?;
+            Shortfall::Slots(need) => {
+                let slots = need.allocate(tables)?;
                 let unneeded = self.locked.lock().table.add_slots(&self.read, slots);
                 drop(unneeded);
             }

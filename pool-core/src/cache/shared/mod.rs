@@ -9,13 +9,15 @@ mod phases;
 mod room;
 mod upkeep;
 
-use super::entry::{BY_ADDRESS, EntryRef, Keys, Overlaps, Status};
+use super::entry::{BY_ADDRESS, EntryRef, HEAP, Keys, Overlaps, Status, rights};
 use super::monitor::{ForkGuard, Watcher};
 use super::options::{Options, Rules};
 use super::read_side::{Hold, ReadSide};
 use super::reentry::{Call, Reentry};
 use super::request::Request;
+use super::span::Span;
 use super::table::Table;
+use crate::allowance::Membership;
 use crate::lifecycle::Phase;
 use crate::range_index::IndexWriter;
 use crate::sync::atomic::Ordering::Relaxed;
@@ -42,6 +44,14 @@ struct Published {
     generation: AtomicUsize,
 }
 
+/// The cache's place among the users of its device.
+#[derive(Default)]
+struct Neighbours {
+    membership: Membership,
+    /// Whether it is listed, with limits that are not known to be out of date.
+    is_listed: core::sync::atomic::AtomicBool,
+}
+
 struct Locked {
     table: Table,
     rules: Rules,
@@ -58,12 +68,14 @@ pub(super) struct SharedCache {
     fork: ForkGuard,
     /// Whether a hit has no monitor or driver to ask first.
     is_direct: bool,
+    /// [`HEAP`] if it keeps heap blocks in entries of their own, or else 0.
+    heap_flag: usize,
     published: Published,
     read: ReadSide,
     backends: Backends,
     options: Options,
     reentry: Reentry,
-    neighbours: room::Neighbours,
+    neighbours: Neighbours,
     locked: Mutex<Locked>,
 }
 
@@ -79,6 +91,8 @@ impl SharedCache {
         Ok(Self {
             fork,
             is_direct: backends.find_allocation.is_none() && backends.watcher.trusts_caller(),
+            // Entries of the two kinds may have to overlap.
+            heap_flag: if read.heap.is_some() && rules.overlap { HEAP } else { 0 },
             published: Published {
                 is_running: AtomicBool::new(true),
                 shortest_piece: AtomicUsize::new(rules.shortest_piece()),
@@ -88,7 +102,7 @@ impl SharedCache {
             backends,
             options,
             reentry: Reentry::default(),
-            neighbours: room::Neighbours::default(),
+            neighbours: Neighbours::default(),
             locked: Mutex::new(Locked { table, rules, phase, monitor_error: None }),
         })
     }
@@ -133,27 +147,70 @@ impl SharedCache {
 
     /// The common hit, small enough to inline. `None` says nothing: [`hit`](Self::hit) may succeed.
     #[inline(always)]
-    pub(super) fn quick_hit(&self, addr: usize, len: usize, access: Access) -> Option<Hold<'_>> {
+    pub(super) fn quick_hit(&self, span: Span<'_>, access: Access) -> Option<Hold<'_>> {
         if self.is_forked() {
             return None;
         }
-        if !self.is_direct {
+        let (addr, heap) = (span.ptr.addr(), if span.is_in_block() { self.heap_flag } else { 0 });
+        if !self.is_direct && heap == 0 {
             core::hint::cold_path();
+            let entry = self.find_indirect(addr)?;
+            if entry.state.has(HEAP) {
+                return self.hit_on_heap(addr, span.len, access);
+            }
             // The system call is made from here, so that few frames have to be returned through.
-            if !(self.may_hit_monitored(addr) && self.backends.watcher.catch_up()) {
+            if !self.backends.watcher.catch_up() {
                 return None;
             }
         }
+        self.hit_unless_news((addr, span.len, rights(access) | heap))
+    }
+
+    #[inline(always)]
+    fn hit_unless_news(&self, wanted: (usize, usize, usize)) -> Option<Hold<'_>> {
         if self.read.subscription.inbox().has_news() {
             return None;
         }
-        self.read.quick_hit((addr, len, access), |hold| self.back_out(hold))
+        self.read.quick_hit(wanted, |hold| self.back_out(hold))
     }
 
-    /// Whether there may be a hit, for which only the monitor has to be asked.
+    /// A heap entry serves any range inside it, whatever its type says.
     #[inline(never)]
-    fn may_hit_monitored(&self, addr: usize) -> bool {
-        self.backends.find_allocation.is_none() && self.read.index.find(addr, Some).is_some()
+    fn hit_on_heap(&self, addr: usize, len: usize, access: Access) -> Option<Hold<'_>> {
+        self.hit_unless_news((addr, len, rights(access) | HEAP))
+    }
+
+    /// An entry that may be hit with no one to ask but the monitor.
+    #[inline(never)]
+    fn find_indirect(&self, addr: usize) -> Option<EntryRef> {
+        self.backends.find_allocation.is_none().then(|| self.read.index.find(addr, Some))?
+    }
+
+    /// The common hit for one range of a batch, which the caller counts. `is_caught_up` says that
+    /// the monitor has been asked since the batch's ranges were borrowed.
+    #[inline(always)]
+    pub(super) fn batch_hit(
+        &self,
+        span: Span<'_>,
+        access: Access,
+        is_caught_up: &mut bool,
+    ) -> Option<Hold<'_>> {
+        let addr = span.ptr.addr();
+        let entry = self.read.index.guess(addr).filter(|entry| entry.covers(addr, span.len));
+        let entry = entry.or_else(|| self.find_indirect(addr))?;
+        let is_heap = entry.state.has(HEAP) || span.is_in_block() && self.heap_flag != 0;
+        let may_hit = !self.is_forked()
+            && (is_heap || self.backends.find_allocation.is_none() && self.catch_up(is_caught_up))
+            && !self.read.subscription.inbox().has_news();
+        let flags = rights(access) | if is_heap { HEAP } else { 0 };
+        let back_out = |hold: Hold<'_>| self.back_out(hold);
+        may_hit.then(|| self.read.hold_counted(entry, (addr, span.len, flags), back_out))?
+    }
+
+    #[inline(always)]
+    fn catch_up(&self, is_caught_up: &mut bool) -> bool {
+        *is_caught_up = *is_caught_up || self.backends.watcher.catch_up();
+        *is_caught_up
     }
 
     /// Any hit that needs no lock.

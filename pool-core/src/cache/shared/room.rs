@@ -1,10 +1,9 @@
 //! Making room in an exhausted registrar, for the cache itself and for the other users of its device.
 
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Lock, SharedCache};
-use crate::allowance::{MakeWay, Membership};
+use super::{Lock, Neighbours, SharedCache};
+use crate::allowance::MakeWay;
 use crate::cache::options::Rules;
 use crate::cache::plan::Attempt;
 use crate::cache::reentry::Call;
@@ -13,14 +12,6 @@ use crate::{Error, ErrorKind};
 
 /// After how many misses the registrar's limits are read again. That may take system calls.
 const REFRESH_PERIOD: u64 = 256;
-
-/// The cache's place among the users of its device.
-#[derive(Default)]
-pub(super) struct Neighbours {
-    membership: Membership,
-    /// Whether it is listed, with limits that are not known to be out of date.
-    is_listed: AtomicBool,
-}
 
 impl MakeWay for SharedCache {
     fn make_way(&self, bytes: usize) -> bool {

@@ -99,7 +99,9 @@ impl SharedCache {
         let lock = self.lock();
         let (stats, rules) = (lock.table.stats(), lock.rules);
         self.unlock(lock);
-        let records = size_of::<Self>() + self.read.subscription.bytes() + self.read.index.bytes();
+        let listeners =
+            self.read.subscription.bytes() * (1 + usize::from(self.read.heap.is_some()));
+        let records = size_of::<Self>() + listeners + self.read.index.bytes();
         CacheStats {
             hits: self.read.hazards.hits(),
             max_regions: rules.max_regions,

@@ -7,14 +7,14 @@ mod check;
 use core::mem;
 
 use super::ages::Ages;
-use super::entry::{BY_ADDRESS, ByAddress, Chunk, EntryRef, KEEP, LIVE, List};
+use super::entry::{BY_ADDRESS, ByAddress, Chunk, EntryRef, HEAP, KEEP, LIVE, List};
 use super::entry::{Overlaps, Status, Store};
 use super::options::Policy;
 use super::read_side::ReadSide;
 use super::stats::CacheStats;
 use crate::Segment;
 use crate::ordered::Ordered;
-use crate::range_index::{IndexWriter, Spare};
+use crate::range_index::{IndexWriter, Need, Supply};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Usage {
@@ -36,8 +36,8 @@ impl Usage {
 pub(super) enum Shortfall {
     /// A chunk of this many entries.
     Entries(usize),
-    /// A table of this many slots for the range index.
-    Slots(usize),
+    /// A table for the range index.
+    Slots(Need),
 }
 
 /// Invariants, which `check` tests:
@@ -122,7 +122,7 @@ impl Table {
     }
 
     /// Returns the slots if another thread has brought some meanwhile.
-    pub(super) fn add_slots(&mut self, read: &ReadSide, slots: Spare) -> Option<Spare> {
+    pub(super) fn add_slots(&mut self, read: &ReadSide, slots: Supply) -> Option<Supply> {
         read.index.grow(&mut self.writer, slots)
     }
 
@@ -141,7 +141,7 @@ impl Table {
         entry.state.start(flags);
         entry.status.set(if is_cached { Status::Registering } else { Status::RegisteringOnce });
         if is_cached {
-            read.subscription.widen(entry.start(), entry.end());
+            read.listeners_of(entry).for_each(|it| it.widen(entry.start(), entry.end()));
             read.index.insert_reserved(&mut self.writer, entry);
         }
         self.entries.insert(entry);
@@ -176,7 +176,7 @@ impl Table {
     ) {
         self.stats.misses += 1;
         if by_address {
-            read.subscription.note_pin_by_address();
+            read.listeners_of(entry).for_each(|it| it.note_pin_by_address());
             entry.state.set(BY_ADDRESS);
         }
         if entry.status.get() == Status::RegisteringOnce {
@@ -188,6 +188,7 @@ impl Table {
                 && entry.state.access().contains(old.state.access())
                 && entry.allocation_id() == old.allocation_id()
                 && entry.persistent.get() >= old.persistent.get()
+                && entry.state.has(HEAP) >= old.state.has(HEAP)
             {
                 table.stats.merges += 1;
                 table.withdraw(read, old);
