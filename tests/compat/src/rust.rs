@@ -9,7 +9,9 @@ const INCIDENTAL: [&str; 6] =
     ["Freeze", "Unpin", "UnsafeUnpin", "UnwindSafe", "RefUnwindSafe", "StructuralPartialEq"];
 
 pub fn list(path: &str) -> Result<Vec<String>, Box<dyn Error>> {
-    let json: Value = serde_json::from_str(&std::fs::read_to_string(path)?)?;
+    let mut json: Value = serde_json::from_str(&std::fs::read_to_string(path)?)?;
+    hoist_from_children(&mut json).ok_or("no index")?;
+    std::fs::write(path, json.to_string())?;
     let name = json["index"][json["root"].to_string()]["name"].as_str().ok_or("no crate name")?;
     let api = public_api::Builder::from_rustdoc_json(path).omit_blanket_impls(true).build()?;
     let lines = api.items().map(|item| shorten(&item.to_string(), name)).filter(|line| {
@@ -33,6 +35,31 @@ pub fn list(path: &str) -> Result<Vec<String>, Box<dyn Error>> {
     let sets: Vec<_> = sets.filter(|(item, _)| is_named(item)).map(|(_, set)| set).collect();
     lines.extend(sets);
     Ok(lines)
+}
+
+/// An item with several names is printed by the one that is no re-export. This counts a module's
+/// re-export from its own children as the definition, so that moving an item there changes no line.
+fn hoist_from_children(json: &mut Value) -> Option<()> {
+    let mut hoisted = Vec::new();
+    for (module, item) in json["index"].as_object()? {
+        let Some(members) = item["inner"]["module"]["items"].as_array() else { continue };
+        let home = json["paths"][module]["path"].as_array().filter(|path| path.len() > 1);
+        for (at, member) in members.iter().enumerate() {
+            let import = &json["index"][member.to_string()]["inner"]["use"];
+            let origin = json["paths"][import["id"].to_string()]["path"].as_array();
+            if let (Some(home), Some(origin)) = (home, origin)
+                && import["is_glob"] == false
+                && origin.starts_with(home)
+                && origin.last() == Some(&import["name"])
+            {
+                hoisted.push((module.clone(), at, import["id"].clone()));
+            }
+        }
+    }
+    for (module, at, id) in hoisted {
+        json["index"][module]["inner"]["module"]["items"][at] = id;
+    }
+    Some(())
 }
 
 /// Cuts other crates' paths to their last part, since they run through private modules.
