@@ -17,6 +17,7 @@ pub(crate) type KeyPtr = NonNull<u8>;
 #[derive(Clone, Copy)]
 pub(crate) struct KeyType {
     pub(crate) layout: Layout,
+    #[cfg_attr(not(feature = "alloc"), expect(dead_code, reason = "only key lists check types"))]
     pub(crate) id: TypeId,
     /// The pointer holds a key of this type, which is not used again.
     pub(crate) drop: unsafe fn(KeyPtr),

@@ -17,6 +17,7 @@ mod tuple;
 pub use access::Access;
 pub use callbacks::FnRegistrar;
 pub use interface::Registrar;
+#[cfg(feature = "alloc")]
 pub(crate) use interface::private;
 pub use limits::Limits;
 pub(crate) use progress::Progress;

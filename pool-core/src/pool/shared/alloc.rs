@@ -1,7 +1,7 @@
 //! The slow path of allocation: the shared levels, then growth, then everything that is only cached.
 
 use super::backend_call::BackendCall;
-use super::neighbours::asks_for;
+use super::neighbours::{asks_for, is_shortage};
 use super::pool::Shared;
 use super::state::State;
 use crate::heap::{self, MAX_LEN};
@@ -207,8 +207,4 @@ impl Shared {
         }
         error
     }
-}
-
-pub(super) fn is_shortage(error: &Error) -> bool {
-    error.kind() == ErrorKind::Exhausted && !error.registration_left()
 }

@@ -1,9 +1,8 @@
 //! How a pool and the other users of its device make way for each other.
 
-use super::alloc::is_shortage;
 use super::pool::Shared;
-use crate::Error;
 use crate::allowance::MakeWay;
+use crate::{Error, ErrorKind};
 
 impl MakeWay for Shared {
     fn make_way(&self, bytes: usize) -> bool {
@@ -22,6 +21,10 @@ impl MakeWay for Shared {
             release()
         }
     }
+}
+
+pub(super) fn is_shortage(error: &Error) -> bool {
+    error.kind() == ErrorKind::Exhausted && !error.registration_left()
 }
 
 /// How often a request asks for `bytes`. Each answer frees a page at least, so a request that is

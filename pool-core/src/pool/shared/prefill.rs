@@ -1,7 +1,7 @@
 //! Grows a pool by segments that no request is waiting for.
 
-use super::alloc::is_shortage;
 use super::neighbours::asks_for;
+use super::neighbours::is_shortage;
 use super::pool::Shared;
 use crate::Error;
 use crate::heap::MAX_LEN;

@@ -5,7 +5,7 @@
 
 use core::task::{Poll, Waker};
 
-use super::alloc::is_shortage;
+use super::neighbours::is_shortage;
 use super::pool::Shared;
 use crate::pool::records::{Block, Rec};
 use crate::pool::waiters::Waiter;
