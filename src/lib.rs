@@ -19,6 +19,7 @@
 //! | To | Start from |
 //! |---|---|
 //! | Allocate registered memory | [`Pool`] |
+//! | Take and give packet buffers in bursts | [`packet`] |
 //! | Send from memory that the application owns | [`cache`] |
 //! | Share memory and messages between processes | [`shm`] |
 //! | Choose devices for each allocation, as `MPI_Alloc_mem` does | `registry` |

@@ -78,11 +78,11 @@ settings! {
     sub_allocator: Vec<String> as SUB_ALLOCATORS = "bucket",
         "How a pool divides its segments; of a list, the first that is known";
     limit: usize as NONZERO_LIMIT = "unlimited", "The most bytes that a pool holds";
-    segment_size: usize as NONZERO_SIZE = "2M, growing to 64M",
+    segment_size: usize as NONZERO_SIZE = "at most 2M, growing with the pool",
         "How much a pool takes from its source at a time";
-    huge_size: usize as NONZERO_LIMIT = "16M",
+    huge_size: usize as NONZERO_LIMIT = "unlimited",
         "The size from which a block gets a segment of its own";
-    thread_cache_size: usize as SIZE = "4M", "The most free bytes that each thread keeps";
+    thread_cache_size: usize as SIZE = "32M", "The most free bytes that each thread keeps";
     idle_limit: usize as SIZE_LIMIT = "unlimited", "The idle bytes above which a pool trims itself";
     prefault: bool as FLAG = "no", "Whether a segment's pages are faulted in before use";
     prefault_threads: usize as COUNT = "1", "How many threads may share that work";

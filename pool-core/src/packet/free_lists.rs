@@ -75,7 +75,8 @@ impl Bin {
     pub(super) unsafe fn pop(&self, out: &mut [MaybeUninit<Word>]) -> bool {
         let top = self.top.load(Relaxed);
         let Some(rest) = top.checked_sub(out.len()) else { return false };
-        self.top.store(rest, Relaxed);
+        // Release: a taker that reads this top reads the slots below it.
+        self.top.store(rest, Release);
         barrier::light();
         if !self.is_open.load(Relaxed) {
             self.top.store(top, Release);

@@ -71,11 +71,11 @@ impl<K, M: Memory> PacketReserveBuilder<'_, K, M> {
             let mut buffer = blocks.alloc()?;
             // A lazy pool registers here, so that a packet's keys neither wait nor fail.
             buffer.try_keys()?;
+            let block = (buffer.as_ptr(), size);
             hook(&mut buffer)?;
-            let is_whole = buffer.capacity() == size;
-            is_whole
+            ((buffer.as_ptr(), buffer.capacity()) == block)
                 .then_some(buffer)
-                .ok_or_else(|| Error::invalid("the hook changed a block's size"))
+                .ok_or_else(|| Error::invalid("the hook replaced a block, or changed its size"))
         };
         HomeRef::new(pool.side_tables(), (count, headroom as u32), next).map(PacketReserve)
     }

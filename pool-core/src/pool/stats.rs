@@ -43,6 +43,8 @@ pub struct PoolStats {
     pub segments: usize,
     /// Fences that have not been seen to complete.
     pub fences: usize,
+    /// Requests that wait for memory.
+    pub waiters: usize,
     /// Blocks handed out so far.
     pub allocations: u64,
     /// Blocks taken back so far.

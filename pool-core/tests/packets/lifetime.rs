@@ -57,7 +57,7 @@ fn a_hook_that_fails_or_panics_leaks_nothing() {
                     match how {
                         _ if calls < nth => Ok(()),
                         0 => Err(Error::new(ErrorKind::Backend, "the ring is down")),
-                        1 => pool.alloc(4096).map(|other| *block = other),
+                        1 => pool.alloc(block.capacity()).map(|other| *block = other),
                         _ => resume_unwind(Box::new(())),
                     }
                 })

@@ -182,6 +182,7 @@ fn a_request_that_an_arena_can_never_align_fails_once_the_pool_is_empty() {
     let live = pool.alloc(64).unwrap();
     let mut hopeless = Task::waiting(pool.alloc_async(63 * KIB, 4096));
     let mut next = Task::waiting(pool.alloc_async(64, 16));
+    assert_eq!(pool.stats().waiters, 2);
     drop(live);
     assert_eq!(kind(hopeless.run().unwrap()), ErrorKind::Exhausted);
     next.run().unwrap().unwrap();

@@ -336,6 +336,7 @@ impl State {
         stats.live_bytes = self.segments.used().saturating_sub(not_live);
         let room = ceiling.saturating_sub(stats.held_bytes - stats.idle_bytes);
         stats.largest_available_bytes = self.segments.largest_hole().max(room);
+        stats.waiters = self.waiters.len();
         stats.live_blocks = total.blocks;
         stats.allocations = total.allocations;
         stats.frees = total.allocations.saturating_sub(total.blocks as u64);
