@@ -21,6 +21,7 @@ mod case;
 mod cores;
 mod options;
 mod report;
+pub mod saved;
 mod tail;
 pub mod team;
 pub mod worker;

@@ -1,9 +1,9 @@
 //! Draws, as SVG, pinpool's ratio to the best peer for each case that has a target.
 
-use std::collections::HashMap;
 use std::process::ExitCode;
 
-use harness::{Ratio, Row, median};
+use harness::saved::{self, figure};
+use harness::{Ratio, Row};
 
 const WIDTH: f64 = 960.0;
 const LINE: f64 = 21.0;
@@ -27,36 +27,6 @@ fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
 
 fn upright(x: f64, from: f64, to: f64, colour: &str, width: f64) -> String {
     format!("<path d='M{x} {from}V{to}' stroke='{colour}' stroke-width='{width}'/>\n")
-}
-
-fn figure(value: f64) -> String {
-    format!("{value:.*}", usize::from(value < 100.0))
-}
-
-/// Several figures for one case and subject give their median.
-fn parse(tsv: &str) -> Result<Vec<Row>, String> {
-    let (mut rows, mut seen) = (Vec::<Row>::new(), HashMap::<_, Vec<f64>>::new());
-    for line in tsv.lines().filter(|line| !line.is_empty()) {
-        let bad = || format!("not a row of case, subject, value and unit: {line}");
-        let [case, subject, value, unit] = line.split('\t').collect::<Vec<_>>()[..] else {
-            return Err(bad());
-        };
-        let value = value.parse().ok().filter(|&value: &f64| value > 0.0).ok_or_else(bad)?;
-        let index = rows.iter().position(|row| row.case == case).unwrap_or_else(|| {
-            rows.push(Row {
-                case: case.into(),
-                unit: unit.into(),
-                values: Vec::new(),
-                round_trip: None,
-            });
-            rows.len() - 1
-        });
-        let values = seen.entry((case, subject)).or_default();
-        values.push(value);
-        rows[index].values.retain(|(name, _)| name != subject);
-        rows[index].values.push((subject.into(), median(values.clone())));
-    }
-    Ok(rows)
 }
 
 fn bar(row: &Row, Ratio { ratio, peer, .. }: Ratio, bound: f64, y: f64) -> String {
@@ -136,13 +106,5 @@ fn draw(rows: &[Row]) -> Result<String, String> {
 }
 
 fn main() -> ExitCode {
-    let tsv = std::io::read_to_string(std::io::stdin()).map_err(|error| error.to_string());
-    match tsv.and_then(|tsv| draw(&parse(&tsv)?)) {
-        Ok(svg) => println!("{svg}"),
-        Err(why) => {
-            eprintln!("chart: {why}");
-            return ExitCode::FAILURE;
-        }
-    }
-    ExitCode::SUCCESS
+    saved::render(draw)
 }
