@@ -254,11 +254,13 @@ fn main() {
             }
         });
     }
-    let mixed = Work::spaced(mixed_sizes(1000));
-    bench.case("hit-1k-mixed-sizes", |case| {
-        mixed.add(case.ops(OPS), "pinpool", explicit);
-        mixed.add(case, "ucx", || Peer::ucx(false));
-    });
+    for (name, count) in [("hit-1k-mixed-sizes", 1000), ("hit-10k-mixed-sizes", 10_000)] {
+        let mixed = std::cell::LazyCell::new(|| Work::spaced(mixed_sizes(count)));
+        bench.case(name, |case| {
+            mixed.add(case.ops(OPS), "pinpool", explicit);
+            mixed.add(case, "ucx", || Peer::ucx(false));
+        });
+    }
     owned(&mut bench);
     bench.case("hit-1k-two-threads", |case| {
         small.add_shared(case.two_cores().ops(OPS), "pinpool", explicit);

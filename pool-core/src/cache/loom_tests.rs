@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use loom::cell::UnsafeCell;
 
-use super::{Cache, Guard, Notifier, Policy, Span};
+use super::{Cache, GlobalHeap, Guard, Notifier, Policy, Span};
 use crate::registrar::{FnRegistrar, Limits};
 use crate::{Access, Segment};
 
@@ -26,6 +26,15 @@ struct Rig {
 }
 
 fn rig(limits: Limits, policy: Policy, notifier: Option<&'static Notifier>) -> Rig {
+    rig_with_heap(limits, policy, notifier, None)
+}
+
+fn rig_with_heap(
+    limits: Limits,
+    policy: Policy,
+    notifier: Option<&'static Notifier>,
+    heap: Option<GlobalHeap>,
+) -> Rig {
     let (live, made) = (Arc::new(AtomicUsize::new(0)), AtomicUsize::new(0));
     let (up, down) = (live.clone(), live.clone());
     let register = move |segment: &Segment, _| {
@@ -43,6 +52,7 @@ fn rig(limits: Limits, policy: Policy, notifier: Option<&'static Notifier>) -> R
         Ok(())
     };
     let builder = Cache::builder(FnRegistrar::new("nic", register, deregister).with_limits(limits));
+    let builder = heap.into_iter().fold(builder, |builder, heap| builder.heap(heap));
     Rig { cache: builder.without_memory(notifier).policy(policy).build().unwrap(), live }
 }
 
@@ -227,6 +237,46 @@ fn a_notifier_never_looks_at_the_index_of_a_cache_that_is_gone() {
         let rig = rig(Limits::default(), Policy::LeavePinned, Some(notifier));
         rig.touch(1, 1);
         let other = loom::thread::spawn(|| notifier.invalidate(without_provenance(PAGE), 1));
+        let Rig { cache, live } = rig;
+        drop(cache);
+        other.join().unwrap();
+        assert_eq!(live.load(Relaxed), 0);
+    });
+}
+
+/// A cache with the heap, and what stands for the allocator.
+#[allow(unsafe_code)]
+fn heap_rig() -> (Rig, &'static Notifier) {
+    let allocator: &Notifier = std::boxed::Box::leak(Default::default());
+    // SAFETY: the models' blocks have no memory behind them.
+    let heap = unsafe { GlobalHeap::new(allocator) };
+    (rig_with_heap(Limits::default(), Policy::LeavePinned, None, Some(heap)), allocator)
+}
+
+fn touch_block(rig: &Rig, page: usize, count: usize) -> usize {
+    let mut span = span(page, count);
+    span.block = (page * PAGE, (page + count) * PAGE);
+    used(&rig.cache.acquire(span, Access::default()).unwrap())
+}
+
+#[test]
+fn a_free_is_heard_while_its_entry_is_replaced_by_a_union() {
+    model(2, || {
+        let (rig, allocator) = heap_rig();
+        touch_block(&rig, 1, 1);
+        let other = loom::thread::spawn(|| allocator.invalidate(without_provenance(PAGE), 1));
+        touch_block(&rig, 1, 2);
+        other.join().unwrap();
+        assert_ne!(rig.cache.stats().invalidations, 0);
+    });
+}
+
+#[test]
+fn the_allocator_never_posts_to_a_cache_that_is_gone() {
+    model(2, || {
+        let (rig, allocator) = heap_rig();
+        touch_block(&rig, 1, 1);
+        let other = loom::thread::spawn(|| allocator.invalidate(without_provenance(PAGE), 1));
         let Rig { cache, live } = rig;
         drop(cache);
         other.join().unwrap();

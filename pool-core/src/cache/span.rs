@@ -18,7 +18,7 @@ pub struct Span<'a> {
     pub(super) len: usize,
     /// The start and end of a part of one block of the global allocator, which holds the range. The
     /// end is 0 if none is known.
-    block: (usize, usize),
+    pub(super) block: (usize, usize),
     borrow: PhantomData<&'a [u8]>,
 }
 
