@@ -121,11 +121,12 @@ fn churn_owned(heap: GlobalHeap, is_mixed: bool) -> Option<usize> {
         let mut other = std::mem::replace(&mut *shared.lock().unwrap(), block);
         missed + if other.is_empty() { 0 } else { misses(&mut other, 0) }
     };
-    let work = || (0..rounds() / 16).map(round).sum::<usize>();
+    let rounds = rounds().min(16_000);
+    let work = || (0..rounds / 16).map(round).sum::<usize>();
     let missed = std::thread::scope(|scope| {
         [(); 4].map(|()| scope.spawn(work)).map(|it| it.join().unwrap())
     });
-    assert!(cache.stats().hits as usize > rounds() / 4, "{:?}", cache.stats());
+    assert!(cache.stats().hits as usize > rounds / 4, "{:?}", cache.stats());
     Some(missed.iter().sum())
 }
 

@@ -1,11 +1,14 @@
 //! Caches, pools and send buffers that share a device make way for each other.
 
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use pinpool_core::bsend::SendBuffer;
 use pinpool_core::lifecycle::Lifecycle;
+use pinpool_core::registrar::FnRegistrar;
 use pinpool_core::testing::MockSource;
-use pinpool_core::{Device, ErrorKind, Pool};
+use pinpool_core::{Device, Error, ErrorKind, Pool};
 
 use super::*;
 
@@ -74,4 +77,25 @@ fn a_cache_has_ended_when_its_drop_returns_though_neighbours_are_visiting() {
         }
     };
     thread::scope(|scope| (0..4).for_each(|n| _ = scope.spawn(move || work(n * 1000))));
+}
+
+#[test]
+fn a_drop_waits_for_a_neighbour_that_is_deregistering() {
+    let (sender, steps) = mpsc::channel();
+    let slow = move |_: &_, (): &()| {
+        sender.send("began").unwrap();
+        thread::sleep(Duration::from_millis(100));
+        sender.send("ended").unwrap();
+        Ok(())
+    };
+    let refuse = |_: &_, _| Err::<(), _>(Error::new(ErrorKind::Exhausted, "it is full"));
+    let cache = builder(FnRegistrar::new("slow device", |_, _| Ok(()), slow)).build().unwrap();
+    let asker = builder(FnRegistrar::new("slow device", refuse, |_, _| Ok(()))).build().unwrap();
+    drop(hold(&cache, 0, 1));
+    thread::scope(|scope| {
+        scope.spawn(|| drop(asker.acquire(pages(5, 1), LOCAL)));
+        assert_eq!(steps.recv(), Ok("began"));
+        drop(cache);
+        assert_eq!(steps.try_recv(), Ok("ended"));
+    });
 }
