@@ -5,9 +5,9 @@ use core::fmt;
 use core::mem::MaybeUninit;
 use core::ops::Deref;
 
-use super::free_lists::Word;
 use super::handle::Packet;
 use super::home::{Home, HomeRef};
+use super::word::Word;
 use crate::{Error, ErrorKind, Host, Memory, Refused};
 
 /// Up to `N` packets of one reserve, from [`PacketReserve::burst`](super::PacketReserve::burst). It

@@ -9,28 +9,17 @@ use core::cell::{Cell, UnsafeCell};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
+use super::word::{Word, copy_unshaped, unshaped};
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::tables::TableVec;
 use crate::{Error, SideTables, barrier};
 
-/// A packet's handle: the address of its record, and [`IS_SHAPED`].
-pub(super) type Word = *mut u8;
-
-/// The record has the packet's start and length. Without it the packet is empty, so that a burst
-/// resets its packets without touching their records.
-pub(super) const IS_SHAPED: usize = 1;
-
 const SLOTS: usize = if cfg!(loom) { 4 } else { 512 };
 
 /// More empty bins than this are closed too, so that a refusal need not visit every cache.
 const MAX_EMPTY_BINS: usize = 64;
-
-#[inline(always)]
-pub(super) fn unshaped(word: Word) -> Word {
-    word.map_addr(|addr| addr & !IS_SHAPED)
-}
 
 /// One cache's stack. Only its owner writes the top and the slots.
 #[repr(C, align(64))]
@@ -82,7 +71,7 @@ impl Bin {
             self.top.store(top, Release);
             return false;
         }
-        out.write_copy_of_slice(self.words(rest, top));
+        copy_unshaped(self.words(rest, top), out);
         true
     }
 
@@ -111,10 +100,7 @@ impl Bin {
         }
         // SAFETY: these slots lie within the capacity, and above the top, where no taker reads.
         let slots = unsafe { core::slice::from_raw_parts_mut(self.slot(top).cast(), words.len()) };
-        slots
-            .iter_mut()
-            .zip(words)
-            .for_each(|(slot, &word)| *slot = MaybeUninit::new(unshaped(word)));
+        copy_unshaped(words, slots);
         self.top.store(top + words.len(), Release);
         true
     }

@@ -6,8 +6,8 @@ use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use super::free_lists::{IS_SHAPED, Word, unshaped};
 use super::home::{Home, IS_ID, IS_RAW, Record};
+use super::word::{IS_SHAPED, Word, unshaped};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::{Addressable, Buffer, Error, ErrorKind, Host, Memory, Readable, Registered};
 

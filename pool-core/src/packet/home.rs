@@ -4,7 +4,8 @@
 use core::cell::Cell;
 use core::ptr::NonNull;
 
-use super::free_lists::{FreeLists, Word};
+use super::free_lists::FreeLists;
+use super::word::Word;
 use crate::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::tables::TableVec;
 use crate::{Buffer, Error, Memory, SideTables};

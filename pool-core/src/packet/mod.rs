@@ -25,6 +25,7 @@ mod home;
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod reserve;
+mod word;
 
 pub use burst::Burst;
 pub use cache::PacketCache;
