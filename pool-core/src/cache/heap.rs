@@ -1,7 +1,10 @@
 //! The proof that the program's global allocator reports its frees.
 #![allow(unsafe_code)]
 
+use core::sync::atomic::AtomicUsize;
+
 use super::notifier::Notifier;
+use crate::Error;
 
 /// Shows that the global allocator is a [`NotifyingAllocator`](super::NotifyingAllocator). It comes
 /// from [`global_heap!`](crate::global_heap), for [`CacheBuilder::heap`](super::CacheBuilder::heap).
@@ -20,6 +23,20 @@ impl GlobalHeap {
     pub(super) fn notifier(self) -> &'static Notifier {
         self.0
     }
+}
+
+/// The word by which a cache of the heap notices a fork, whose child has other pages.
+pub(super) fn process_word(
+    _given: Option<&'static AtomicUsize>,
+) -> Result<&'static AtomicUsize, Error> {
+    #[cfg(all(feature = "std", target_os = "linux"))]
+    // SAFETY: a cache only reads the word, and gives it to no one.
+    return Ok(unsafe { crate::process::Words::get().private() });
+    #[cfg(not(all(feature = "std", target_os = "linux")))]
+    _given.ok_or_else(|| {
+        Error::invalid("a cache of the heap could not tell a forked child from its parent")
+            .with_cure("set a process word")
+    })
 }
 
 /// Installs `TYPE = VALUE`, wrapped in a [`NotifyingAllocator`](crate::cache::NotifyingAllocator), as
@@ -41,6 +58,9 @@ impl GlobalHeap {
 /// assert_eq!((cache.stats().hits, cache.stats().invalidations), (1, 1));
 /// # Ok::<(), pinpool_core::Error>(())
 /// ```
+///
+/// Link the standard library statically, as is the default. With `-C prefer-dynamic` or a Rust
+/// `dylib`, some frees can go past any `#[global_allocator]`, and a key can then be stale.
 ///
 /// A program that has another global allocator does not compile:
 ///

@@ -26,7 +26,22 @@ pub(super) struct Inbox {
     /// Not zero from when a range is posted until the entries under it are closed.
     news: AtomicUsize,
     cursor: AtomicUsize,
+    /// The ranges that found no slot lie in the span whose [middle] this is, or there are none.
+    lost: AtomicUsize,
     slots: [[Slot; PER_GROUP]; GROUPS],
+}
+
+/// The middle of the smallest aligned power of two that holds both addresses. One word thus names a
+/// range, since its lowest set bit is half the length.
+fn middle(first: usize, last: usize) -> usize {
+    let half = 1 << ((first ^ last) | 1).ilog2();
+    (first | half) & !(half - 1)
+}
+
+/// The first and the last address of the span with this [middle].
+fn span_around(middle: usize) -> (usize, usize) {
+    let half = 1 << middle.trailing_zeros();
+    (middle - half, middle + (half - 1))
 }
 
 impl Inbox {
@@ -44,6 +59,10 @@ impl Inbox {
             slot.end.store(end, Release);
             1 << (index / PER_GROUP)
         } else {
+            let _ = self.lost.fetch_update(Relaxed, Relaxed, |lost| {
+                let (first, last) = if lost == 0 { (start, start) } else { span_around(lost) };
+                Some(middle(first.min(start), last.max(end - 1)))
+            });
             OVERFLOWED
         };
         self.news.fetch_or(news, Release);
@@ -55,7 +74,7 @@ impl Inbox {
     }
 
     /// Gives `close` each range that was posted, and says whether some were lost, for which it has
-    /// been given everything. Called under the cache's lock.
+    /// been given a range that covers them. Called under the cache's lock.
     pub(super) fn read(&self, mut close: impl FnMut(usize, usize)) -> bool {
         if !self.has_news() {
             return false;
@@ -69,8 +88,11 @@ impl Inbox {
                 slot.end.store(EMPTY, Release);
             }
         }
-        if news & OVERFLOWED != 0 {
-            close(0, usize::MAX);
+        if news & OVERFLOWED != 0
+            && let lost @ 1.. = self.lost.swap(0, Relaxed)
+        {
+            let (first, last) = span_around(lost);
+            close(first, last.saturating_add(1));
         }
         self.news.fetch_and(!BEING_READ, Release);
         news & OVERFLOWED != 0

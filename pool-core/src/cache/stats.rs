@@ -20,7 +20,7 @@ pub struct CacheStats {
     pub evictions: u64,
     /// Registrations given up because their memory went away.
     pub invalidations: u64,
-    /// Times that the queue of invalidations was full, so that everything was invalidated.
+    /// Times that the queue of invalidations was full, so that a wider range was invalidated.
     pub overflows: u64,
     /// Attempts to deregister that failed.
     pub failed_deregistrations: u64,

@@ -67,10 +67,11 @@ impl<K, M: Memory> PacketCache<K, M> {
         // SAFETY: this is the bin's owner.
         unsafe {
             // A full burst is the usual case, and its length is a constant.
-            if let Err(rest) = words
-                .first_chunk::<N>()
-                .map_or_else(|| self.bin.push(words), |all| self.bin.push(all))
-            {
+            let pushed = match words.first_chunk::<N>() {
+                Some(all) => self.bin.push(all),
+                None => self.bin.push(words),
+            };
+            if let Err(rest) = pushed {
                 self.home.lists.give(&self.bin, rest);
             }
         }

@@ -108,3 +108,29 @@ fn a_registrys_blocks_resolve_to_its_keys() {
     assert_eq!((cache.stats().hits, cache.stats().misses), (2, 0));
     assert_eq!(key(pages(0, 1)).addr, BASE);
 }
+
+#[test]
+fn a_flood_of_frees_where_one_block_was_leaves_distant_registrations_alone() {
+    let cache = Cache::builder(MockRegistrar::new("nic"));
+    let cache = unsafe { cache.explicit() }.build().unwrap();
+    let memory = vec![0_u8; 8 << 20];
+    let aligned = &memory[memory.as_ptr().align_offset(2 << 20)..];
+    let (near, far) = (&aligned[..64 << 10], &aligned[1 << 20..][..64 << 10]);
+    let before = [near, far].map(|it| key(&cache, it));
+    near.chunks(16).for_each(|part| cache.invalidate(part.as_ptr(), 16));
+    assert!(key(&cache, near) != before[0] && key(&cache, far) == before[1]);
+    assert_eq!(cache.stats().overflows, 1);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_forked_child_gets_no_key_of_its_parents_pages() {
+    let (cache, message) = (on_the_heap(MockRegistrar::new("nic")), vec![7_u8; 4096]);
+    key(&cache, &message);
+    let (child, mut status) = (unsafe { libc::fork() }, -1);
+    if child == 0 {
+        let refused = std::mem::ManuallyDrop::new(cache.acquire(&message, LOCAL));
+        unsafe { libc::_exit(refused.is_ok().into()) }
+    }
+    assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+}

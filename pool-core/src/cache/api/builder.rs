@@ -65,6 +65,9 @@ impl<R, D> CacheBuilder<R, D> {
     /// Also keeps the memory of vectors, strings, boxes and `Arc`s, of whose frees the global
     /// allocator tells it. A hit on that makes no system call. It needs no monitor, and has no
     /// effect if the registrar cannot overlap. See [`Span`](crate::cache::Span) for the types.
+    ///
+    /// On Linux with `std`, the cache notices a fork by itself. Elsewhere it needs a monitor or a
+    /// [`process_word`](Self::process_word), which on a system with no `fork` can be any word.
     pub fn heap(self, heap: GlobalHeap) -> Self {
         Self { heap: Some(heap), ..self }
     }
@@ -199,6 +202,9 @@ where
             InvalidationMode::Caller(notifier) => notifier,
             InvalidationMode::Never => None,
         };
+        if heap.is_some() && matches!(mode, InvalidationMode::Never) {
+            process_word = Some(crate::cache::heap::process_word(process_word)?);
+        }
         let keys = Keys::new(registrar, tables)?;
         let find_allocation =
             find_allocation.map(|find| TableBox::new(tables, find)).transpose()?;

@@ -152,7 +152,7 @@ impl<K> Cache<K> {
     ///
     /// It never allocates, blocks, logs or calls the OS or the registrar, so it may be called from
     /// inside `free`, a `munmap` hook or a signal handler. A range that touches nothing cached is
-    /// dropped at once. If 512 others pile up between calls, everything is invalidated.
+    /// dropped at once. If 512 others pile up between calls, what lies around the rest goes too.
     #[inline]
     pub fn invalidate(&self, ptr: *const u8, len: usize) {
         self.shared.read().subscription.invalidate(ptr.addr(), len);

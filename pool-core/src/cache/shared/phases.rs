@@ -43,7 +43,8 @@ impl SharedCache {
     pub(crate) fn start_monitor(&self) {
         let error = self.backends.watcher.start().err();
         if let Some(error) = &error {
-            event!(warn, "cache: memory will be registered on each use: {error}");
+            let what = if self.heap_flag == 0 { "memory" } else { "memory outside the heap" };
+            event!(warn, "cache: {what} will be registered on each use: {error}");
         }
         self.locked.lock().monitor_error = error;
     }
