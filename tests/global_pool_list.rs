@@ -15,7 +15,7 @@ static HEAP: GlobalPool<KeyList> = GlobalPool::new(|tables| {
 
 #[test]
 fn what_a_registrar_allocates_under_try_keys_goes_to_the_system() {
-    let message = vec![1_u8; 100];
+    let message = Box::new([1_u8; 100]);
     let segment = HEAP.lookup(message.as_ptr()).unwrap();
     let table = segment.try_keys().unwrap().first::<Vec<u8>>().unwrap();
     assert!(table.len() == 40 << 20 && HEAP.lookup(table.as_ptr()).is_none());

@@ -196,7 +196,7 @@ impl Shadow {
             let (segment, start, len) = (block.segment(), block.as_ptr().addr(), block.capacity());
             let (before, after) = match len {
                 ..=0x4000 => (32 * KIB, 32 * KIB),
-                ..=MIB => (0, len.max(32 * KIB) / 8 + 16),
+                0x4001..=MIB => (0, len.max(32 * KIB) / 8 + 16),
                 _ => (0, 32),
             };
             let taken = (start.saturating_sub(before), start + len + after);
