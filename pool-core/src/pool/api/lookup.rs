@@ -50,7 +50,9 @@ impl<'a, K, M: Mode> SegmentRef<'a, K, M> {
     pub(crate) fn erase_memory(self) -> SegmentRef<'a, K> {
         SegmentRef { record: core::mem::ManuallyDrop::new(self).record, pool: PhantomData }
     }
+}
 
+impl<K, M: Mode> SegmentRef<'_, K, M> {
     /// The registered range.
     #[inline]
     pub fn segment(&self) -> Segment {
