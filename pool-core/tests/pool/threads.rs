@@ -231,3 +231,19 @@ fn a_thread_does_not_keep_the_caches_of_pools_that_have_ended_elsewhere() {
     }
     assert!(TABLES.live_bytes() <= most);
 }
+
+#[test]
+fn among_many_pools_a_cache_is_small_until_it_is_much_used() {
+    let pools: Vec<_> = (0..64).map(|_| Rig::over(MockSource::device()).pool()).collect();
+    pools.iter().for_each(|pool| drop(pool.alloc(64).unwrap()));
+    let records = |index: usize| pools[index].stats().side_table_bytes;
+    assert!(records(63) + 150 * KIB < records(0), "{} and {}", records(63), records(0));
+    for _ in 0..100 {
+        let mut all = [(); 200].map(|()| pools[63].alloc(64).unwrap());
+        all.sort_by_key(|block| block.as_ptr());
+        assert!(all.windows(2).all(|pair| pair[0].as_ptr() != pair[1].as_ptr()));
+    }
+    pools[63].check_invariants();
+    assert!(pools[63].stats().thread_cache_bytes >= 200 * 64);
+    assert!(pools[63].trim().is_ok() && pools[63].stats().held_bytes == 0);
+}

@@ -1,7 +1,7 @@
 //! One thread's stacks of free blocks, which are the whole of the hot path.
 #![allow(unsafe_code)]
 
-use core::cell::{Cell, UnsafeCell};
+use core::cell::{Cell, OnceCell, UnsafeCell};
 use core::mem::MaybeUninit;
 
 use super::classes::{CLASSES, class_of, size_of_class};
@@ -13,6 +13,8 @@ use crate::tables::{TableBox, TableVec};
 use crate::{Error, SideTables};
 
 const MAX_PER_BIN: usize = 256;
+/// The same in a compact cache, whose bins share a few pages instead of taking one each.
+const COMPACT_PER_BIN: usize = 4;
 
 /// Cache tags that no pool has, and that differ from a fenced record's 0.
 #[derive(Clone, Copy)]
@@ -130,6 +132,34 @@ pub(in crate::pool) struct LocalBins {
     reserve_slots: Cell<Option<TableBox<ReserveSlots>>>,
     budget: usize,
     slots: TableVec<MaybeUninit<Slot>>,
+    /// The slots that have replaced those of a compact cache's size classes.
+    full_slots: OnceCell<FullSlots>,
+    began_compact: bool,
+}
+
+/// Room for the bins of the size classes, and for one more guard.
+pub(in crate::pool) struct FullSlots(TableVec<MaybeUninit<Slot>>);
+
+fn slots_for(
+    tables: SideTables,
+    capacities: impl Iterator<Item = usize>,
+) -> Result<TableVec<MaybeUninit<Slot>>, Error> {
+    let mut slots = TableVec::new(tables);
+    slots.reserve_exact(capacities.filter(|&it| it > 0).map(|it| it + 1).sum::<usize>() + 1)?;
+    Ok(slots)
+}
+
+/// Makes an empty bin at `guard`, and moves that past it. Bins with no slots share one guard.
+///
+/// # Safety
+///
+/// `guard` began at [`slots_for`] capacities of which this is the next, and those of 0 come last.
+unsafe fn next_bin(guard: &mut *mut Slot, capacity: usize) -> (*mut Slot, *mut Slot) {
+    // SAFETY: the bins and their guards add up to what was reserved.
+    unsafe { guard.write(None) };
+    let (top, end) = (guard.wrapping_add(1), guard.wrapping_add(capacity + 1));
+    *guard = if capacity > 0 { end } else { *guard };
+    (top, end)
 }
 
 impl Linked for LocalBins {
@@ -171,19 +201,16 @@ impl LocalBins {
         pool: PoolId,
         tables: SideTables,
         budget: usize,
+        is_compact: bool,
     ) -> Result<Rec<Self>, Error> {
+        let most = if is_compact { COMPACT_PER_BIN } else { MAX_PER_BIN };
         let capacities: [u16; HEAP + 1] =
-            core::array::from_fn(|class| Self::bin_capacity(class, budget) as u16);
-        let mut slots = TableVec::new(tables);
-        let used = capacities.iter().filter(|&&capacity| capacity > 0);
-        slots.reserve_exact(used.map(|&capacity| usize::from(capacity) + 1).sum::<usize>() + 1)?;
-        // The bins with no slots come last, and share one guard.
+            core::array::from_fn(|class| Self::bin_capacity(class, budget).min(most) as u16);
+        let mut slots = slots_for(tables, capacities.into_iter().map(usize::from))?;
         let mut guard = slots.storage().cast::<Slot>().as_ptr();
         let bins = capacities.map(|capacity| {
-            // SAFETY: the bins and their guards add up to what was reserved.
-            unsafe { guard.write(None) };
-            let (top, end) = (guard.wrapping_add(1), guard.wrapping_add(usize::from(capacity) + 1));
-            guard = if capacity > 0 { end } else { guard };
+            // SAFETY: the slots are for these capacities, which fall as the classes grow.
+            let (top, end) = unsafe { next_bin(&mut guard, capacity.into()) };
             Bin { top: AtomicPtr::new(top), end: Cell::new(end) }
         });
         Rec::new(tables, |_| Self {
@@ -204,7 +231,36 @@ impl LocalBins {
             reserve_slots: Cell::new(None),
             budget,
             slots,
+            full_slots: OnceCell::new(),
+            began_compact: is_compact,
         })
+    }
+
+    fn is_compact(&self) -> bool {
+        self.began_compact && self.full_slots.get().is_none()
+    }
+
+    /// For its owner: slots for [`enlarge`](Self::enlarge), if it is compact and much used.
+    pub(in crate::pool) fn wanted_slots(&self) -> Option<FullSlots> {
+        let capacities = self.size_classes().map(|class| Self::bin_capacity(class, self.budget));
+        let is_wanted = self.is_compact() && self.counts().allocations >= 1024;
+        is_wanted.then(|| slots_for(self.slots.tables(), capacities).ok().map(FullSlots))?
+    }
+
+    /// Moves its empty size classes to `slots`, or hands those back if it has some already. For its
+    /// owner, under the pool's lock.
+    pub(in crate::pool) fn enlarge(&self, mut slots: FullSlots) -> Result<(), FullSlots> {
+        let mut guard = slots.0.storage().cast::<Slot>().as_ptr();
+        self.full_slots.set(slots)?;
+        for class in self.size_classes() {
+            assert!(self.len(class) == 0);
+            // SAFETY: `wanted_slots` made them for these capacities, of which none is 0.
+            let (top, end) = unsafe { next_bin(&mut guard, self.slots_of(class)) };
+            self.bins[class].top.store(top, Relaxed);
+            self.bins[class].end.set(end);
+            self.capacities[class].set(self.slots_of(class) as u16);
+        }
+        Ok(())
     }
 
     /// If the pool `is_shared`, it gives nothing while another thread may be taking the block.
@@ -333,6 +389,9 @@ impl LocalBins {
     /// How many slots the bin of `class` has.
     pub(super) fn slots_of(&self, class: usize) -> usize {
         match class {
+            ..CLASSES if self.is_compact() => {
+                Self::bin_capacity(class, self.budget).min(COMPACT_PER_BIN)
+            }
             ..CLASSES => Self::bin_capacity(class, self.budget),
             _ if self.bottom(class) == self.bottom(HEAP) => 0,
             _ => MAX_PER_BIN,
@@ -440,6 +499,7 @@ impl LocalBins {
     /// The bytes that it takes from the side tables.
     pub(in crate::pool) fn bytes(&self) -> usize {
         let reserves = self.reserve_classes().filter(|&class| self.slots_of(class) > 0);
-        size_of::<Self>() + self.slots.bytes() + reserves.count() * size_of::<ReserveSlots>()
+        let full = self.full_slots.get().map_or(0, |slots| slots.0.bytes());
+        size_of::<Self>() + self.slots.bytes() + full + reserves.count() * size_of::<ReserveSlots>()
     }
 }

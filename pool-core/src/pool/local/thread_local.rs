@@ -168,8 +168,10 @@ fn sweep() {
 /// The cache to allocate through. A thread that cannot have one goes to the shared levels.
 #[inline]
 pub(super) fn for_alloc(pool: &Shared) -> Option<Rec<LocalBins>> {
-    (pool.config.bin_budget > 0)
-        .then(|| find(pool.id(), || pool.new_cache(pool.this_thread()?).ok()))?
+    // Among many pools, most are little used, and full caches would cost a page for each class.
+    let is_compact = || TABLE.with_borrow(|table| table.count >= PLACES);
+    let make = || pool.new_cache_of_size(pool.this_thread()?, is_compact()).ok();
+    (pool.config.bin_budget > 0).then(|| find(pool.id(), make))?
 }
 
 /// The cache to free `block` into. Freeing may not use the side tables, so a thread with none adopts

@@ -68,7 +68,18 @@ impl Drop for OwnedCache {
 impl Shared {
     /// A new, empty cache, for a caller that has a handle.
     pub(in crate::pool) fn new_cache(&self, owner: Owner) -> Result<OwnedCache, Error> {
-        let cache = LocalBins::new(self.id(), self.tables, self.config.bin_budget)?;
+        self.new_cache_of_size(owner, false)
+    }
+
+    /// One that `is_compact` has few slots until the upkeep finds it much used. A ration sets the
+    /// capacities in its own way, so a pool with one has no such caches.
+    pub(in crate::pool) fn new_cache_of_size(
+        &self,
+        owner: Owner,
+        is_compact: bool,
+    ) -> Result<OwnedCache, Error> {
+        let is_compact = is_compact && self.config.cache_ration.is_none();
+        let cache = LocalBins::new(self.id(), self.tables, self.config.bin_budget, is_compact)?;
         self.lock().caches.add(cache, owner);
         self.add_ref();
         Ok(OwnedCache(cache))

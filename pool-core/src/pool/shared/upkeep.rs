@@ -1,4 +1,4 @@
-//! What a pool sees to now and then: a spare cache, its idle limit, decay, and its waiters.
+//! What a pool sees to now and then: its caches' records, its idle limit, decay, and its waiters.
 
 use core::time::Duration;
 
@@ -33,6 +33,11 @@ impl Shared {
         drop(guard);
         if wants_spare {
             self.make_spare_cache();
+        }
+        if let Some((cache, slots)) = own.and_then(|it| Some((it, it.wanted_slots()?))) {
+            let mut state = self.lock();
+            state.flush(cache);
+            let _spare = (cache.enlarge(slots), drop(state));
         }
         if should_reclaim {
             self.reclaim(own);
