@@ -13,5 +13,5 @@ pub(super) use block::{Block, Entry, HEAP, RESERVED, Shape};
 pub(super) use keys::KeySet;
 pub(super) use rec::{Arena, Link, Linked, Links, List, PLACES, PoolId, Rec};
 pub(super) use request::{DEFAULT_ALIGN, check_request, is_power_of_two, is_valid};
-pub(super) use segment::{Mapping, RecordHeader, Role, SegmentRecord};
+pub(super) use segment::{IdleList, Mapping, RecordHeader, Role, SegmentRecord};
 pub(super) use slab::{Geometry, Slab};

@@ -102,20 +102,21 @@ impl<T> Links<T> {
     }
 }
 
-pub(in crate::pool) trait Linked: Sized {
+/// A record that can be in two lists at once has a set of links for each, told apart by `SET`.
+pub(in crate::pool) trait Linked<const SET: usize = 0>: Sized {
     fn links(&self) -> &Links<Self>;
 }
 
 /// A doubly linked list, which never allocates.
-pub(in crate::pool) struct List<T>(Link<T>);
+pub(in crate::pool) struct List<T, const SET: usize = 0>(Link<T>);
 
-impl<T> Default for List<T> {
+impl<T, const SET: usize> Default for List<T, SET> {
     fn default() -> Self {
         Self(Cell::new(None))
     }
 }
 
-impl<T: Linked> List<T> {
+impl<T: Linked<SET>, const SET: usize> List<T, SET> {
     #[inline]
     pub(in crate::pool) fn first(&self) -> Option<Rec<T>> {
         self.0.get()
@@ -152,7 +153,7 @@ impl<T: Linked> List<T> {
     }
 
     /// The member just yielded may be removed, or freed.
-    pub(in crate::pool) fn iter(&self) -> impl Iterator<Item = Rec<T>> + use<T> {
+    pub(in crate::pool) fn iter(&self) -> impl Iterator<Item = Rec<T>> + use<T, SET> {
         // `successors` reads a member's link before it yields that member.
         core::iter::successors(self.first(), |record| record.links().next.get())
     }

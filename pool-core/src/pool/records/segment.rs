@@ -86,14 +86,24 @@ pub(in crate::pool) struct Mapping {
     pub(in crate::pool) whole: Cell<Segment>,
     pub(in crate::pool) segments: List<SegmentRecord>,
     links: Links<Mapping>,
+    idle_links: Links<Mapping>,
+}
+
+pub(in crate::pool) type IdleList = List<Mapping, 1>;
+
+impl Linked<1> for Mapping {
+    fn links(&self) -> &Links<Self> {
+        &self.idle_links
+    }
 }
 
 impl Mapping {
     pub(in crate::pool) fn new() -> Self {
         let (users, held, is_tainted, number, segments, links) = Default::default();
         let (role, whole) = (Cell::new(Role::Common), Cell::new(NOWHERE));
-        let (smallest_block, idle_since, is_prefilled) = Default::default();
+        let (smallest_block, idle_since, is_prefilled, idle_links) = Default::default();
         Self {
+            idle_links,
             smallest_block,
             idle_since,
             is_prefilled,

@@ -4,7 +4,9 @@ use super::placement::Placement;
 use super::plan::Plan;
 use crate::heap::{Heap, MAX_SEGMENTS, round};
 use crate::pool::config::Config;
-use crate::pool::records::{Arena, Block, List, Mapping, PoolId, Rec, Role, SegmentRecord, poison};
+use crate::pool::records::{
+    Arena, Block, IdleList, List, Mapping, PoolId, Rec, Role, SegmentRecord, poison,
+};
 use crate::pool::stats::PoolStats;
 use crate::range_index::{IndexWriter, RangeIndex};
 use crate::sync::atomic::Ordering::Relaxed;
@@ -18,7 +20,7 @@ pub(in crate::pool) fn unknown_pointer() -> Error {
 }
 
 /// Invariants: a segment is in the heap and in the index exactly while its mapping is in the list.
-/// `idle` is the bytes of the listed mappings that have no user.
+/// `idle_list` has the listed mappings with no user, and `idle` is their bytes.
 #[repr(C)]
 pub(in crate::pool) struct Segments {
     /// The bytes of the heap's blocks, slabs included.
@@ -35,6 +37,7 @@ pub(in crate::pool) struct Segments {
     records: Arena<SegmentRecord>,
     heap: Heap,
     mappings: List<Mapping>,
+    idle_list: IdleList,
     placement: Placement,
     count: usize,
     bytes: usize,
@@ -55,6 +58,7 @@ impl Segments {
         let (idle, has_due, is_ending, mappings, count) = Default::default();
         Self {
             placement: Placement::new(config),
+            idle_list: IdleList::default(),
             used: 0,
             bytes: 0,
             longest: 0,
@@ -81,6 +85,11 @@ impl Segments {
 
     pub(in crate::pool) fn mappings(&self) -> impl Iterator<Item = Rec<Mapping>> + use<> {
         self.mappings.iter()
+    }
+
+    /// The one that became idle last comes first.
+    pub(in crate::pool) fn idle_mappings(&self) -> impl Iterator<Item = Rec<Mapping>> + use<> {
+        self.idle_list.iter()
     }
 
     pub(in crate::pool) fn iter(&self) -> impl Iterator<Item = Rec<SegmentRecord>> + use<> {
@@ -110,7 +119,7 @@ impl Segments {
             None => self.segment_of_custom(placed.addr, size, align)?,
         };
         let mapping = segment.mapping();
-        if mapping.users.replace(mapping.users.get() + 1) == 0 && !self.take_idle(&mapping, size) {
+        if mapping.users.replace(mapping.users.get() + 1) == 0 && !self.take_idle(mapping, size) {
             self.heap.undo(placed.handle, size, segment.id);
             return None;
         }
@@ -120,10 +129,10 @@ impl Segments {
 
     /// A mapping has counted its first user. Says whether that may stay, and else counts it out.
     #[cold]
-    fn take_idle(&mut self, mapping: &Mapping, size: usize) -> bool {
+    fn take_idle(&mut self, mapping: Rec<Mapping>, size: usize) -> bool {
         if self.is_scarce {
-            self.placement.note_use(mapping, size);
-        } else if !self.placement.admits(mapping, size) {
+            self.placement.note_use(&mapping, size);
+        } else if !self.placement.admits(&mapping, size) {
             mapping.users.set(0);
             return false;
         }
@@ -131,7 +140,8 @@ impl Segments {
         true
     }
 
-    fn note_busy(&mut self, mapping: &Mapping) {
+    fn note_busy(&mut self, mapping: Rec<Mapping>) {
+        self.idle_list.remove(mapping);
         self.idle -= mapping.held.get();
         mapping.idle_since.set(None);
     }
@@ -177,7 +187,7 @@ impl Segments {
     pub(in crate::pool) fn add_user(&mut self, segment: Rec<SegmentRecord>) {
         let mapping = segment.mapping();
         if mapping.users.replace(mapping.users.get() + 1) == 0 {
-            self.note_busy(&mapping);
+            self.note_busy(mapping);
         }
     }
 
@@ -185,15 +195,16 @@ impl Segments {
     pub(in crate::pool) fn remove_user(&mut self, segment: Rec<SegmentRecord>) {
         let mapping = segment.mapping();
         if mapping.users.replace(mapping.users.get() - 1) == 1 {
-            self.note_idle(&mapping);
+            self.note_idle(mapping);
         }
     }
 
     #[cold]
-    fn note_idle(&mut self, mapping: &Mapping) {
+    fn note_idle(&mut self, mapping: Rec<Mapping>) {
+        self.idle_list.push(mapping);
         self.idle += mapping.held.get();
         self.placement.end_run();
-        self.has_due |= self.is_due(mapping);
+        self.has_due |= self.is_due(&mapping);
     }
 
     /// Remembers a heap block that becomes a raw pointer.
@@ -264,6 +275,7 @@ impl Segments {
         }
         from.remove(mapping);
         self.mappings.push(mapping);
+        self.idle_list.push(mapping);
         mapping.idle_since.set(None);
         self.bytes += mapping.held.get();
         if mapping.role.get() == Role::Common {
@@ -286,7 +298,7 @@ impl Segments {
             mapping.segments.iter().take(pinned).for_each(|it| it.pins.enter_service());
             return false;
         }
-        self.idle -= mapping.held.get();
+        self.note_busy(mapping);
         self.unlist(mapping, into);
         self.remove_from_heap(mapping);
         true
@@ -296,7 +308,7 @@ impl Segments {
     pub(in crate::pool) fn uninstall_all(&mut self, into: &List<Mapping>) {
         self.iter().for_each(|segment| segment.pins.leave_for_good());
         self.mappings().for_each(|mapping| self.unlist(mapping, into));
-        self.idle = 0;
+        (self.idle, self.idle_list) = Default::default();
     }
 
     fn unlist(&mut self, mapping: Rec<Mapping>, into: &List<Mapping>) {
@@ -357,7 +369,7 @@ impl Segments {
 
     /// Whether the idle bytes pass `limit` by more than a segment. If not, they are tolerated.
     pub(in crate::pool) fn should_trim(&mut self, limit: usize) -> bool {
-        let margin = || self.mappings().filter(|it| it.is_idle()).map(|it| it.held.get()).max();
+        let margin = || self.idle_mappings().map(|it| it.held.get()).max();
         let should = self.idle > limit && Some(self.idle - limit) > margin();
         self.tolerate(limit);
         should
@@ -394,7 +406,7 @@ impl Segments {
 
     /// Notes a mapping that is due, but that a look-up has kept, so that a later free tries again.
     pub(in crate::pool) fn note_overdue(&mut self) {
-        self.has_due = self.idle > 0 && self.mappings().any(|it| it.is_idle() && self.is_due(&it));
+        self.has_due = self.idle_mappings().any(|it| self.is_due(&it));
     }
 
     pub(in crate::pool) fn report(&self, stats: &mut PoolStats) {
@@ -407,6 +419,8 @@ impl Segments {
     /// Returns the bytes in service.
     pub(in crate::pool) fn check(&self) -> usize {
         let idle = self.mappings().filter(|it| it.is_idle()).map(|it| it.held.get()).sum();
+        assert!(self.idle_mappings().all(|it| it.is_idle()));
+        assert_eq!(self.idle, self.idle_mappings().map(|it| it.held.get()).sum());
         assert_eq!((self.idle, self.count), (idle, self.iter().count()));
         for segment in self.iter() {
             assert!(self.at(segment.range().addr()) == Some(segment));

@@ -79,9 +79,8 @@ impl Trimming {
             return false;
         }
         self.next_sweep = now.saturating_add(config.idle_timeout / 8);
-        let idle = || of.mappings().filter(|mapping| mapping.is_idle());
-        idle().for_each(|it| it.idle_since.set(it.idle_since.get().or(Some(now))));
-        idle().any(|mapping| Self::has_decayed(config, &mapping, now))
+        of.idle_mappings().for_each(|it| it.idle_since.set(it.idle_since.get().or(Some(now))));
+        of.idle_mappings().any(|mapping| Self::has_decayed(config, &mapping, now))
     }
 
     pub(in crate::pool) fn has_decayed(config: &Config, mapping: &Mapping, now: Duration) -> bool {

@@ -62,9 +62,9 @@ impl Shared {
         let (can_release, chosen) = (self.backend().can_release(), InHand::new(self));
         let mut state = self.lock();
         let segments = &mut state.segments;
-        if segments.idle() > 0 && (can_release || segments.is_ending()) {
-            for mapping in segments.mappings() {
-                if mapping.is_idle() && choose(segments, &mapping) {
+        if can_release || segments.is_ending() {
+            for mapping in segments.idle_mappings() {
+                if choose(segments, &mapping) {
                     segments.uninstall(mapping, &chosen.mappings);
                 }
             }
