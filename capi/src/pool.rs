@@ -263,6 +263,27 @@ pub unsafe extern "C" fn pinpool_pool_key(
     key: *mut pinpool_key,
     error: *mut pinpool_error,
 ) -> pinpool_status {
+    if !key.is_null()
+        && let Some(ptr) = std::ptr::NonNull::new(address.cast_mut().cast())
+        && let Some(it) = find(pool)
+        && let Some(thread) = thread::slot()
+        && let Some((keys, generation)) = it.pool.keys_cached(thread, ptr)
+        && let Some(found) = keys.at::<Key>(index)
+    {
+        key.write(found.at(ptr.as_ptr(), generation));
+        return PINPOOL_OK;
+    }
+    key_slowly(pool, address, index, key, error)
+}
+
+#[inline(never)]
+unsafe extern "C" fn key_slowly(
+    pool: *mut pinpool_pool,
+    address: *const c_void,
+    index: usize,
+    key: *mut pinpool_key,
+    error: *mut pinpool_error,
+) -> pinpool_status {
     call(error, || {
         let (key, ptr) =
             (output(key, pinpool_key::NONE, "key")?, args::address(address, "address")?);

@@ -165,3 +165,40 @@ fn the_one_completed_fence_among_thousands_is_found_before_a_refusal() {
     pool.alloc(4096).unwrap();
     never.advance();
 }
+
+/// Never completes, and counts how often it is waited for.
+struct Stuck(Arc<AtomicUsize>);
+
+impl Fence for Stuck {
+    fn is_complete(&mut self) -> bool {
+        false
+    }
+
+    fn wait(&mut self) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+#[test]
+fn a_pool_waits_for_a_fence_only_when_nothing_else_is_left_of_it() {
+    let (rig, waits) = (Rig::over(MockSource::device()), Arc::new(AtomicUsize::new(0)));
+    let count = || waits.load(SeqCst);
+    let pool = rig.builder().huge_size(4 * MIB).build().unwrap();
+    pool.alloc(64).unwrap().retire(Stuck(waits.clone())).unwrap();
+    drop(pool.alloc(4 * MIB).unwrap());
+    let last = pool.alloc(64).unwrap();
+    drop(pool);
+    assert_eq!(count(), 0);
+    drop(last);
+    assert_eq!((count(), rig.live()), (1, (1, 1)));
+}
+
+#[test]
+fn a_fence_on_memory_with_no_live_block_keeps_an_ended_pools_segment() {
+    let rig = Rig::over(MockSource::device());
+    let pool = rig.pool();
+    let freed = pool.alloc(2 * MIB).unwrap().as_ptr();
+    pool.fence(freed, Stuck(Arc::default())).unwrap();
+    drop(pool);
+    assert_eq!(rig.live(), (1, 1));
+}

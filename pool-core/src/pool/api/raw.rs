@@ -90,6 +90,25 @@ pub(super) mod cached {
             Some(ptr)
         }
 
+        /// The complete keys of the raw block at `ptr` and their generation, if this thread allocated
+        /// it lately.
+        ///
+        /// # Safety
+        ///
+        /// If `ptr` is a raw block, it is not freed during the call, nor while the keys are used.
+        #[doc(hidden)]
+        #[inline(always)]
+        pub unsafe fn keys_cached(
+            &self,
+            thread: ThreadSlot,
+            ptr: NonNull<u8>,
+        ) -> Option<(&K, u64)> {
+            let segment = self.running_cache(thread)?.hints.at(ptr).get()?.segment_of(ptr)?;
+            // SAFETY: `K` is the pool's, and the live block keeps its segment in service.
+            let keys = || (unsafe { segment.keys.get() }, segment.keys.generation());
+            self.shared.are_keys_complete(&segment).then(keys)
+        }
+
         /// [`free_raw`](Self::free_raw), if this thread allocated `ptr` lately and has room to cache it.
         /// If not, it changes nothing.
         ///

@@ -1,10 +1,12 @@
 //! One thread's stacks of free blocks, which are the whole of the hot path.
 #![allow(unsafe_code)]
 
-use core::cell::{Cell, OnceCell, UnsafeCell};
+use core::cell::{Cell, OnceCell};
 use core::mem::MaybeUninit;
 
 use super::classes::{CLASSES, class_of, size_of_class};
+use super::counts::{Counts, Tally};
+use super::slots::{FullSlots, MAX_PER_BIN, ReserveSlots, Slot, next_bin, slots_for};
 use super::stack::Stack;
 use crate::pool::records::{Block, Entry, HEAP, Link, Linked, Links, PoolId, RESERVED, Rec};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -12,8 +14,7 @@ use crate::sync::atomic::{AtomicPtr, AtomicUsize};
 use crate::tables::{TableBox, TableVec};
 use crate::{Error, SideTables};
 
-const MAX_PER_BIN: usize = 256;
-/// The same in a compact cache, whose bins share a few pages instead of taking one each.
+/// The most blocks in a bin of a compact cache, whose bins share a few pages instead of taking one each.
 const COMPACT_PER_BIN: usize = 4;
 
 /// Cache tags that no pool has, and that differ from a fenced record's 0.
@@ -42,12 +43,6 @@ pub(in crate::pool) enum Owner {
     Thread(usize),
 }
 
-/// Every bin's slots follow one that is `None`, which is how a pop sees that the bin is empty.
-type Slot = Option<Entry>;
-
-// With no room for a tag, `Some` can only be the entry itself.
-const _: () = assert!(size_of::<Slot>() == size_of::<Entry>());
-
 /// The free blocks of one class. Only the cache's thread writes here, with plain stores; the
 /// top is atomic so that others can count the blocks, and take them.
 #[repr(C, align(16))]
@@ -56,52 +51,6 @@ struct Bin {
     top: AtomicPtr<Slot>,
     /// Past the last slot.
     end: Cell<*mut Slot>,
-}
-
-/// The slots of one reserve's bin. A cache gets them when it first needs them, and keeps them.
-pub(in crate::pool) struct ReserveSlots {
-    slots: UnsafeCell<[MaybeUninit<Slot>; MAX_PER_BIN + 1]>,
-    next: Cell<Option<TableBox<ReserveSlots>>>,
-}
-
-impl ReserveSlots {
-    pub(in crate::pool) fn new(tables: SideTables) -> Result<TableBox<Self>, Error> {
-        let mut slots = [MaybeUninit::uninit(); _];
-        slots[0].write(None);
-        TableBox::new(tables, Self { slots: UnsafeCell::new(slots), next: Cell::new(None) })
-    }
-}
-
-/// Written as a bin is, and wrapping. With one counter for the bytes, each free would wait for the
-/// store of the allocation before it, and each allocation for the free's.
-#[derive(Default)]
-struct Counts {
-    allocations: AtomicUsize,
-    allocated_bytes: AtomicUsize,
-    freed_bytes: AtomicUsize,
-}
-
-#[inline(always)]
-fn bump(counter: &AtomicUsize, by: usize) {
-    counter.store(counter.load(Relaxed).wrapping_add(by), Relaxed);
-}
-
-/// What the caches of a pool add to its counts.
-#[derive(Clone, Copy, Default)]
-pub(in crate::pool) struct Tally {
-    pub(in crate::pool) blocks: usize,
-    pub(in crate::pool) allocations: u64,
-    pub(in crate::pool) requested: usize,
-}
-
-impl Tally {
-    pub(super) fn and(self, other: Self) -> Self {
-        Self {
-            blocks: self.blocks + other.blocks,
-            allocations: self.allocations + other.allocations,
-            requested: self.requested.wrapping_add(other.requested),
-        }
-    }
 }
 
 /// Invariant: `stolen` is all zero while the cache is open.
@@ -135,31 +84,6 @@ pub(in crate::pool) struct LocalBins {
     /// The slots that have replaced those of a compact cache's size classes.
     full_slots: OnceCell<FullSlots>,
     began_compact: bool,
-}
-
-/// Room for the bins of the size classes, and for one more guard.
-pub(in crate::pool) struct FullSlots(TableVec<MaybeUninit<Slot>>);
-
-fn slots_for(
-    tables: SideTables,
-    capacities: impl Iterator<Item = usize>,
-) -> Result<TableVec<MaybeUninit<Slot>>, Error> {
-    let mut slots = TableVec::new(tables);
-    slots.reserve_exact(capacities.filter(|&it| it > 0).map(|it| it + 1).sum::<usize>() + 1)?;
-    Ok(slots)
-}
-
-/// Makes an empty bin at `guard`, and moves that past it. Bins with no slots share one guard.
-///
-/// # Safety
-///
-/// `guard` began at [`slots_for`] capacities of which this is the next, and those of 0 come last.
-unsafe fn next_bin(guard: &mut *mut Slot, capacity: usize) -> (*mut Slot, *mut Slot) {
-    // SAFETY: the bins and their guards add up to what was reserved.
-    unsafe { guard.write(None) };
-    let (top, end) = (guard.wrapping_add(1), guard.wrapping_add(capacity + 1));
-    *guard = if capacity > 0 { end } else { *guard };
-    (top, end)
 }
 
 impl Linked for LocalBins {
@@ -312,8 +236,7 @@ impl LocalBins {
             bin.top.store(top, Release);
             return false;
         }
-        bump(&self.counts.allocations, count);
-        bump(&self.counts.allocated_bytes, count * size);
+        self.counts.allocated(count, size);
         true
     }
 
@@ -328,7 +251,7 @@ impl LocalBins {
         }
         // SAFETY: the slot is the bin's, and the bin of `HEAP` has none.
         unsafe { top.write(Some(block.entry_unchecked())) };
-        bump(&self.counts.freed_bytes, block.size());
+        self.counts.freed(block.size());
         // Release, and last: once another thread counts this block as free, it may end the pool.
         bin.top.store(top.wrapping_add(1), Release);
         Ok(())
@@ -486,9 +409,7 @@ impl LocalBins {
     }
 
     pub(in crate::pool) fn counts(&self) -> Tally {
-        let Counts { allocations, allocated_bytes, freed_bytes } = &self.counts;
-        let requested = allocated_bytes.load(Relaxed).wrapping_sub(freed_bytes.load(Relaxed));
-        Tally { allocations: allocations.load(Relaxed) as u64, requested, ..Tally::default() }
+        self.counts.tally()
     }
 
     /// The blocks of `class` that it holds, and that are not stolen.

@@ -1,7 +1,9 @@
 //! The list of a pool's thread caches, and whether they are open.
 
-use super::bins::{Closed, LocalBins, Owner, ReserveSlots, Tally};
+use super::bins::{Closed, LocalBins, Owner};
 use super::classes::geometry_of;
+use super::counts::Tally;
+use super::slots::ReserveSlots;
 use crate::pool::records::{List, Rec};
 use crate::tables::TableBox;
 

@@ -3,7 +3,7 @@
 use core::cell::Cell;
 use core::ptr::NonNull;
 
-use crate::pool::records::{Block, Entry};
+use crate::pool::records::{Block, Entry, Rec, SegmentRecord};
 
 const BITS: u32 = 6;
 
@@ -25,6 +25,14 @@ impl Hint {
         // A hint may be kept for ever, and a shorter epoch could come round again.
         let index = index.filter(|_| usize::BITS >= 64)? as u32;
         Some(Self { entry, epoch: entry.slab.epoch(), index, class: block.class() as u32 })
+    }
+
+    /// The segment of the raw block at `ptr`, if it still lies here, and the caller keeps it live.
+    #[inline(always)]
+    pub(in crate::pool) fn segment_of(&self, ptr: NonNull<u8>) -> Option<Rec<SegmentRecord>> {
+        let Entry { ptr: own, slab } = self.entry;
+        (ptr == own && slab.is_raw(self.index as usize, self.epoch))
+            .then(|| slab.header.segment.get())
     }
 
     /// Offers `take` the raw block at `ptr`, if it still lies here. It stays raw unless taken.

@@ -188,6 +188,13 @@ impl Slab {
         self.epoch.load(Relaxed)
     }
 
+    /// Whether the block at `index` is still a raw one in `epoch`.
+    #[inline(always)]
+    pub(in crate::pool) fn is_raw(&self, index: usize, epoch: usize) -> bool {
+        // Acquire: a word that was set in a later epoch shows that epoch.
+        self.raw[index % WORDS].load(Acquire) != 0 && self.epoch() == epoch
+    }
+
     /// Offers `take` the size of the raw block at `index`, if it is still one in `epoch`. The block
     /// stays raw unless `take` takes it.
     #[inline(always)]

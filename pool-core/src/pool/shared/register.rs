@@ -70,10 +70,12 @@ impl Shared {
     #[inline]
     pub(in crate::pool) fn complete_keys(segment: Rec<SegmentRecord>) -> Result<(), Error> {
         let pool = Self::of(segment.header.pool);
-        if segment.is_registered.load(Acquire) && !pool.backend().is_behind(&segment) {
-            return Ok(());
-        }
-        pool.catch_up(segment)
+        if pool.are_keys_complete(&segment) { Ok(()) } else { pool.catch_up(segment) }
+    }
+
+    #[inline]
+    pub(in crate::pool) fn are_keys_complete(&self, segment: &SegmentRecord) -> bool {
+        segment.is_registered.load(Acquire) && !self.backend().is_behind(segment)
     }
 
     #[cold]
