@@ -83,7 +83,8 @@ fn the_idle_limit_holds_whatever_is_cached() {
     });
     // With no poll, ordinary traffic sees to it.
     churn(&pool, 256 * MIB, 9);
-    churn(&pool, MIB, 10);
+    // These sizes miss the cache. Only one block is live at a time, as each may keep a segment.
+    (0..9).for_each(|shift| drop(pool.alloc(96 << shift).unwrap()));
     assert!(pool.stats().held_bytes <= 4 * MIB + 2 * 64 * MIB, "{:?}", pool.stats());
 }
 
