@@ -21,6 +21,7 @@ impl Process {
     }
 
     /// A number that is not 0, and that no ancestor of the process has.
+    #[cfg(not(loom))]
     pub(crate) fn number(self) -> usize {
         self.0
     }

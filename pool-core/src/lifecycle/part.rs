@@ -72,7 +72,7 @@ pub enum Layer {
 
 /// A part that takes checkpoint events. Implement the first three methods, and call the others.
 ///
-/// Parts that depend on each other take events together, as a [`Group`].
+/// Parts that depend on each other take events together, as a [`Group`](super::Group).
 pub trait Lifecycle {
     /// Its place in the order.
     fn layer(&self) -> Layer;

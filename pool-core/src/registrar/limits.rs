@@ -19,8 +19,8 @@ pub struct Limits {
     pub max_bytes: usize,
     /// How many registrations it expects to be able to hold at once.
     pub max_count: usize,
-    /// The default of [`Registrar::pins_by_address`]. It travels with the limits so that it gets
-    /// through a wrapper that forwards only those.
+    /// The default of [`pins_by_address`](crate::Registrar::pins_by_address). It travels with
+    /// the limits so that it gets through a wrapper that forwards only those.
     #[doc(hidden)]
     pub by_address: bool,
     /// What it draws on, which tells who should make way for whom.

@@ -52,6 +52,7 @@ impl Hint {
 }
 
 /// Only the cache's thread uses these.
+#[cfg_attr(loom, allow(dead_code))]
 pub(in crate::pool) struct Hints([Cell<Option<Hint>>; 1 << BITS]);
 
 impl Hints {

@@ -2,7 +2,6 @@
 
 extern crate std;
 
-use alloc::sync::Arc;
 use alloc::vec;
 use alloc::vec::Vec;
 
