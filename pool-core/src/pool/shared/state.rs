@@ -73,7 +73,8 @@ impl State {
         if !self.is_routine() {
             None
         } else if class == HEAP {
-            is_valid(size, align).then(|| self.take_from_heap(size, align))?
+            // No closure here: the compiler would not inline one this long.
+            if is_valid(size, align) { self.take_from_heap(size, align) } else { None }
         } else {
             let (entry, cached) = self.buckets.take_stacked(class, cache)?;
             self.status.count_allocation(size, cached);
