@@ -90,7 +90,12 @@ fn model(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(preemptions);
     model.max_branches = 10_000;
-    model.check(test);
+    let test = Arc::new(test);
+    model.check(move || {
+        // Building a cache without optimisation needs more stack than loom's first thread has.
+        let (thread, test) = (loom::thread::Builder::new().stack_size(1 << 14), test.clone());
+        thread.spawn(move || test()).unwrap().join().unwrap();
+    });
 }
 
 /// Uses page 1, which gets key 0, then runs two threads, and then `after`.
