@@ -29,6 +29,7 @@ impl Hint {
 
     /// The segment of the raw block at `ptr`, if it still lies here, and the caller keeps it live.
     #[inline(always)]
+    #[cfg_attr(loom, allow(dead_code))]
     pub(in crate::pool) fn segment_of(&self, ptr: NonNull<u8>) -> Option<Rec<SegmentRecord>> {
         let Entry { ptr: own, slab } = self.entry;
         (ptr == own && slab.is_raw(self.index as usize, self.epoch))
