@@ -92,6 +92,7 @@ pub(in crate::pool) struct Mapping {
 pub(in crate::pool) type IdleList = List<Mapping, 1>;
 
 impl Linked<1> for Mapping {
+    #[allow(clippy::misnamed_getters, reason = "the second list has links of its own")]
     fn links(&self) -> &Links<Self> {
         &self.idle_links
     }
