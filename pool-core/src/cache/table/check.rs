@@ -5,11 +5,12 @@ use crate::cache::entry::{BY_ADDRESS, KEEP, LIVE, Overlaps, Status};
 use crate::cache::read_side::ReadSide;
 
 impl Table {
-    /// Checks a small table each time, and a large one so seldom that a miss pays a constant.
+    /// Checks a small, young table each time, and any other so seldom that a miss pays a constant.
     /// Loom would explore each of the checker's loads, so there it runs only when a cache ends.
     pub(crate) fn check_now_and_then(&self, read: &ReadSide) {
         let (size, misses) = (self.store.capacity() as u64, self.stats.misses);
-        let is_due = size <= 32 || misses.is_multiple_of(size.next_power_of_two() * 4);
+        let is_due =
+            size <= 32 && misses < 500 || misses.is_multiple_of(size.next_power_of_two() * 4);
         if is_due && !cfg!(loom) {
             self.check(read);
         }
