@@ -131,7 +131,8 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
     }
 
     /// The most bytes of free blocks that one thread's cache may hold. The default is 32 MiB
-    /// (4 MiB without `std`, with side tables of its own, or with an idle limit), or an eighth of the
+    /// (down to 4 MiB over a small source, without `std`, with side tables of its own, or with an
+    /// idle limit), or an eighth of the
     /// pool's or the registrar's limit if that is less. Zero turns the caches off.
     pub fn thread_cache_size(mut self, bytes: usize) -> Self {
         self.options.thread_cache_size = Some(bytes);
@@ -254,7 +255,8 @@ impl Options {
         let limit = self.limit.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
         let allowance = limit.min(limits.max_bytes);
         let is_roomy = cfg!(feature = "std") && self.tables.is_none() && self.idle_limit.is_none();
-        let usual = if is_roomy { CACHE_SIZE } else { SMALL_CACHE_SIZE };
+        let usual = if is_roomy { source.most_bytes() / 64 } else { 0 };
+        let usual = usual.clamp(SMALL_CACHE_SIZE, CACHE_SIZE);
         let thread_cache_size = self.thread_cache_size.unwrap_or(usual.min(allowance / 8));
         let may_strand = has_classes && !M::LOCAL && allowance < usize::MAX;
         let is_rationed =
