@@ -31,6 +31,8 @@ impl ClosedCaches<'_> {
         if others_have_blocks && barrier::heavy() {
             let mut state = pool.lock();
             state.caches.iter().for_each(|cache| state.steal(&cache));
+            // An owner that has emptied its own cache meanwhile has put the blocks there.
+            state.unstack();
         }
     }
 }
