@@ -237,7 +237,8 @@ fn among_many_pools_a_cache_is_small_until_it_is_much_used() {
     let pools: Vec<_> = (0..64).map(|_| Rig::over(MockSource::device()).pool()).collect();
     pools.iter().for_each(|pool| drop(pool.alloc(64).unwrap()));
     let records = |index: usize| pools[index].stats().side_table_bytes;
-    assert!(records(63) + 150 * KIB < records(0), "{} and {}", records(63), records(0));
+    let saved = 18 * KIB * size_of::<usize>();
+    assert!(records(63) + saved < records(0), "{} and {}", records(63), records(0));
     for _ in 0..100 {
         let mut all = [(); 200].map(|()| pools[63].alloc(64).unwrap());
         all.sort_by_key(|block| block.as_ptr());
