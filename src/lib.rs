@@ -42,6 +42,7 @@
 //! | `ibverbs` | `ibverbs`: RDMA NICs. Needs libibverbs, librdmacm and libclang |
 //! | `cuda` | `cuda`: NVIDIA GPUs. Loads the driver at run time |
 //! | `allocator-api2`, `bytes`, `global-allocator` | Pools under `Vec`, `Bytes` and `#[global_allocator]` |
+//! | `compio` | Buffers for compio's reads and writes |
 //! | `serde`, `log` | Serialised settings, stats and descriptors; events on the slow paths |
 //! | `asan` | AddressSanitizer sees a pool's blocks |
 //! | `testing` | Mocks, fault injection and the conformance suite |

@@ -9,7 +9,7 @@ target=${CARGO_TARGET_DIR:-$PWD/target}
 PATH=$PATH:$cache/bin:/usr/sbin:/sbin
 
 # With the default ones, these are all the features.
-all_features=hwloc,ibverbs,cuda,allocator-api2,bytes,global-allocator,serde,log,asan,testing,cli
+all_features=hwloc,ibverbs,cuda,allocator-api2,bytes,compio,global-allocator,serde,log,asan,testing,cli
 all_features=pinpool/${all_features//,/,pinpool/}
 
 # Arguments for cargo that select the crates which are published.

@@ -18,7 +18,9 @@ mod memory;
 pub mod monitor;
 mod os;
 mod pin;
+mod read;
 pub mod shm;
 
 pub use memory::*;
 pub use pin::*;
+pub use read::ReadFrom;

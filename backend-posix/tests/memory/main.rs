@@ -9,6 +9,7 @@ mod mlock;
 mod mmap;
 mod numa;
 mod pools;
+mod read;
 mod support;
 #[cfg(feature = "io-uring")]
 mod uring;

@@ -4,6 +4,8 @@
 mod allocator;
 #[cfg(feature = "bytes")]
 mod bytes;
+#[cfg(feature = "compio")]
+mod compio;
 #[cfg(feature = "global-allocator")]
 mod global;
 #[cfg(any(feature = "allocator-api2", feature = "global-allocator"))]

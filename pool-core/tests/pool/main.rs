@@ -10,6 +10,7 @@ mod fences;
 mod growth;
 mod large;
 mod neighbours;
+mod parts;
 mod prefill;
 mod reentry;
 mod reserves;

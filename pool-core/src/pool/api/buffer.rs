@@ -1,33 +1,15 @@
-//! Owned blocks, and borrowed parts of them.
+//! An owned block.
 #![allow(unsafe_code)]
 
 use core::fmt;
 use core::marker::PhantomData;
-use core::mem::{ManuallyDrop, MaybeUninit};
-use core::ops::{Bound, Deref, DerefMut, RangeBounds};
+use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 
 use crate::pool::local::fast_path;
 use crate::pool::records::{Block, poison};
 use crate::pool::shared::Shared;
-use crate::{Addressable, Error, ErrorKind, Fence, Host, Mode, Readable, Refused, Segment};
-
-/// Bytes inside one registration, with its keys: a [`Buffer`], or a [`Slice`] of one.
-pub trait Registered<K> {
-    /// The first byte.
-    fn as_ptr(&self) -> *const u8;
-
-    /// How many bytes there are. For a buffer, these are the initialised ones.
-    fn len(&self) -> usize;
-
-    /// Whether there are none.
-    fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// The keys of the registration.
-    fn keys(&self) -> &K;
-}
+use crate::{Addressable, Error, Fence, Host, Mode, Refused, Segment};
 
 /// An owned block of a pool. It knows its keys, and frees itself on drop, on any thread.
 ///
@@ -164,29 +146,6 @@ impl<K, M: Mode> Buffer<K, M> {
         self.block.segment().range()
     }
 
-    /// A part of the capacity, with the keys, or `None` if `range` does not lie inside. An open end
-    /// stands for the capacity.
-    #[inline]
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Option<Slice<'_, K, M>> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.checked_add(1)?,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.checked_add(1)?,
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.capacity(),
-        };
-        (start <= end && end <= self.capacity()).then_some(Slice { buffer: self, start, end })
-    }
-
-    /// The part after the initialised bytes, with the keys: what a device receives into.
-    #[inline]
-    pub fn spare(&self) -> Slice<'_, K, M> {
-        Slice { buffer: self, start: self.len(), end: self.capacity() }
-    }
-
     /// Turns it into its address, say for a work-request id. [`Pool::from_raw`] brings it back
     /// whole, length included. It never allocates; for a block above the size classes it takes the
     /// pool's lock.
@@ -213,34 +172,6 @@ impl<K, M: Mode> Buffer<K, M> {
 }
 
 impl<K, M: Addressable> Buffer<K, M> {
-    /// Appends `bytes`, or fails and changes nothing if they do not fit in the capacity.
-    #[inline]
-    pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        let len = self.len();
-        if bytes.len() > self.capacity() - len {
-            return Err(Error::new(ErrorKind::TooLarge, "the bytes do not fit in the buffer")
-                .with_request(bytes.len())
-                .with_limit("the capacity", self.capacity())
-                .with_usage(len));
-        }
-        // SAFETY: the bytes written lie inside the block, which `&mut self` keeps from being borrowed.
-        unsafe { self.as_mut_ptr().add(len).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.block.set_len(len + bytes.len());
-        Ok(())
-    }
-
-    /// Fills `out` from the initialised bytes at `offset`, or fails if there are too few.
-    pub fn copy_to_slice(&self, offset: usize, out: &mut [u8]) -> Result<(), Error> {
-        if offset.checked_add(out.len()).is_none_or(|end| end > self.len()) {
-            return Err(Error::invalid("the range is not inside the initialised bytes")
-                .with_request(offset.saturating_add(out.len()))
-                .with_limit("the length", self.len()));
-        }
-        // SAFETY: the bytes read are initialised, and `out` is exclusive.
-        unsafe { self.as_ptr().add(offset).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
-        Ok(())
-    }
-
     /// Takes the place of `new`, with as much of the contents as fits there, and frees the old block.
     pub(super) fn move_to(&mut self, mut new: Self) {
         let kept = self.capacity().min(new.capacity());
@@ -249,60 +180,6 @@ impl<K, M: Addressable> Buffer<K, M> {
         unsafe { new.as_mut_ptr().copy_from_nonoverlapping(self.as_ptr(), kept) };
         new.block.set_len(self.len().min(kept));
         *self = new;
-    }
-
-    /// Sets the length to `len`, and any new bytes to `value`. Fails above the capacity.
-    pub fn resize(&mut self, len: usize, value: u8) -> Result<(), Error> {
-        if len > self.capacity() {
-            return Err(Error::new(ErrorKind::TooLarge, "the length does not fit in the buffer")
-                .with_request(len)
-                .with_limit("the capacity", self.capacity()));
-        }
-        let old = self.len();
-        // SAFETY: the bytes written lie inside the block.
-        unsafe { self.as_mut_ptr().add(old).write_bytes(value, len.saturating_sub(old)) };
-        self.block.set_len(len);
-        Ok(())
-    }
-}
-
-impl<K, M: Readable> Buffer<K, M> {
-    /// The bytes between the length and the capacity.
-    #[inline]
-    pub fn spare_capacity_mut(&mut self) -> &mut [MaybeUninit<u8>] {
-        let (len, spare) = (self.len(), self.capacity() - self.len());
-        // SAFETY: they lie inside the block, which is this buffer's alone.
-        unsafe { core::slice::from_raw_parts_mut(self.as_mut_ptr().add(len).cast(), spare) }
-    }
-}
-
-impl<K, M: Readable> Deref for Buffer<K, M> {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the first `len` bytes are initialised, and this buffer's alone.
-        unsafe { core::slice::from_raw_parts(self.block.ptr().as_ptr(), self.block.len()) }
-    }
-}
-
-impl<K, M: Readable> DerefMut for Buffer<K, M> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the first `len` bytes are initialised, and this buffer's alone.
-        unsafe { core::slice::from_raw_parts_mut(self.block.ptr().as_ptr(), self.block.len()) }
-    }
-}
-
-impl<K, M: Readable> AsRef<[u8]> for Buffer<K, M> {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl<K, M: Readable> AsMut<[u8]> for Buffer<K, M> {
-    fn as_mut(&mut self) -> &mut [u8] {
-        self
     }
 }
 
@@ -315,23 +192,6 @@ impl<K, M: Mode> Drop for Buffer<K, M> {
     }
 }
 
-impl<K, M: Mode> Registered<K> for Buffer<K, M> {
-    #[inline]
-    fn as_ptr(&self) -> *const u8 {
-        Buffer::as_ptr(self)
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        Buffer::len(self)
-    }
-
-    #[inline]
-    fn keys(&self) -> &K {
-        Buffer::keys(self)
-    }
-}
-
 impl<K, M: Mode> fmt::Debug for Buffer<K, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (ptr, len, capacity) = (self.as_ptr(), self.len(), self.capacity());
@@ -340,75 +200,5 @@ impl<K, M: Mode> fmt::Debug for Buffer<K, M> {
             .field("len", &len)
             .field("capacity", &capacity)
             .finish()
-    }
-}
-
-/// A part of a [`Buffer`], with its keys. It may cover bytes that are not initialised.
-pub struct Slice<'a, K = (), M: Mode = Host> {
-    buffer: &'a Buffer<K, M>,
-    start: usize,
-    end: usize,
-}
-
-impl<'a, K, M: Mode> Slice<'a, K, M> {
-    /// The first byte.
-    #[inline]
-    pub fn as_ptr(&self) -> *const u8 {
-        self.buffer.as_ptr().wrapping_add(self.start)
-    }
-
-    /// How many bytes it covers.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.end - self.start
-    }
-
-    /// Whether it covers none.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// The buffer's [keys](Buffer::keys).
-    #[inline]
-    pub fn keys(&self) -> &'a K {
-        self.buffer.keys()
-    }
-}
-
-impl<'a, K, M: Readable> Slice<'a, K, M> {
-    /// The bytes, if all are initialised.
-    pub fn bytes(&self) -> Option<&'a [u8]> {
-        self.buffer.get(self.start..self.end)
-    }
-}
-
-impl<K, M: Mode> Registered<K> for Slice<'_, K, M> {
-    #[inline]
-    fn as_ptr(&self) -> *const u8 {
-        Slice::as_ptr(self)
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        Slice::len(self)
-    }
-
-    #[inline]
-    fn keys(&self) -> &K {
-        Slice::keys(self)
-    }
-}
-
-impl<K, M: Mode> Clone for Slice<'_, K, M> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<K, M: Mode> Copy for Slice<'_, K, M> {}
-
-impl<K, M: Mode> fmt::Debug for Slice<'_, K, M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Slice").field("ptr", &self.as_ptr()).field("len", &self.len()).finish()
     }
 }
