@@ -46,6 +46,8 @@ pub(super) struct Options {
 pub(super) struct Rules {
     pub policy: Policy,
     pub max_bytes: usize,
+    /// The budget for device memory, if that does not count toward `max_bytes`.
+    max_device_bytes: Option<usize>,
     pub max_regions: usize,
     merge_limit: usize,
     /// The limit on a union of ranges that overlap by much.
@@ -81,6 +83,7 @@ impl Rules {
         Ok(Self {
             policy: options.policy,
             max_bytes,
+            max_device_bytes: limits.max_device_bytes.filter(|_| options.max_bytes.is_none()),
             max_regions,
             merge_limit: merge_limit.min(max_len),
             // A union is registered before what it replaces is deregistered, so both must fit.
@@ -94,9 +97,24 @@ impl Rules {
 
     /// Takes over the byte budget of `new`, and says whether that is larger.
     pub(super) fn set_budget(&mut self, new: &Self) -> bool {
+        self.max_device_bytes = new.max_device_bytes;
         self.merge_limit = new.merge_limit.min(self.max_len);
         self.long_merge_limit = new.long_merge_limit.min(self.max_len);
         core::mem::replace(&mut self.max_bytes, new.max_bytes) < new.max_bytes
+    }
+
+    /// The byte budget that `request` draws on.
+    pub(super) fn budget(&self, request: &Request) -> usize {
+        self.max_device_bytes.filter(|_| request.is_device()).unwrap_or(self.max_bytes)
+    }
+
+    /// How much of that budget `bytes` take, when `device_bytes` of them are device memory.
+    pub(super) fn charge(&self, request: &Request, bytes: usize, device_bytes: usize) -> usize {
+        match self.max_device_bytes {
+            None => bytes,
+            Some(_) if request.is_device() => device_bytes,
+            Some(_) => bytes - device_bytes,
+        }
     }
 
     /// The longest union for a range of `len` bytes and an entry that has `shared` of them. Large
@@ -149,10 +167,10 @@ impl Rules {
                 .with_limit("the largest registration", self.max_len)
                 .with_cure("use `acquire_pieces`"));
         }
-        if end - start > self.max_bytes {
+        if end - start > self.budget(request) {
             return Err(Error::new(ErrorKind::TooLarge, "the range is above the cache's budget")
                 .with_request(end - start)
-                .with_limit("max_bytes", self.max_bytes)
+                .with_limit("max_bytes", self.budget(request))
                 .with_cure(
                     "raise the budget, which by default follows `ulimit -l` and the device",
                 ));

@@ -4,7 +4,7 @@ use super::entry::{EntryRef, HEAP, KEEP, Overlaps, Status};
 use super::options::{Policy, Rules};
 use super::read_side::ReadSide;
 use super::request::Request;
-use super::table::{Shortfall, Table};
+use super::table::{Shortfall, Table, Usage};
 use crate::{Error, ErrorKind};
 
 /// What one miss has tried so far.
@@ -188,13 +188,15 @@ impl Planner<'_> {
 
     /// Evicts until `len` more bytes will fit the budgets, and says whether they do already.
     fn fit_budgets(&mut self, len: usize) -> Result<bool, Error> {
-        let Rules { max_bytes, max_regions, .. } = *self.rules;
+        let (rules, request) = (self.rules, self.request);
+        let (max_bytes, max_regions) = (rules.budget(request), rules.max_regions);
+        let charge = |usage: Usage| rules.charge(request, usage.bytes, usage.device_bytes);
         let fits = |count, bytes| count < max_regions && len <= max_bytes.saturating_sub(bytes);
         loop {
             let (pinned, leaving) = (self.table.pinned(), self.table.leaving());
-            let (count, bytes) = (pinned.count - leaving.count, pinned.bytes - leaving.bytes);
+            let (count, bytes) = (pinned.count - leaving.count, charge(pinned) - charge(leaving));
             if fits(count, bytes) {
-                return Ok(fits(pinned.count, pinned.bytes));
+                return Ok(fits(pinned.count, charge(pinned)));
             }
             if self.table.evict_oldest(self.read)
                 || self.attempt.retry_failed(self.table, self.read)

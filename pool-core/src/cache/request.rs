@@ -3,7 +3,7 @@
 use core::ptr::NonNull;
 
 use super::entry::{DEVICE, EntryRef, HEAP, rights};
-use crate::{Access, Error, Segment};
+use crate::{Access, Error, MemoryKind, Segment};
 
 /// Its range is not empty and does not wrap.
 #[derive(Clone, Copy)]
@@ -52,6 +52,10 @@ impl Request {
     #[inline]
     pub(super) fn is_heap(&self) -> bool {
         self.block.is_some()
+    }
+
+    pub(super) fn is_device(&self) -> bool {
+        self.allocation.is_some_and(|it| it.kind() == MemoryKind::Device)
     }
 
     /// The monitor has not been asked about a heap block, so only a heap entry will do for one.

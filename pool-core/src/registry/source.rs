@@ -42,6 +42,10 @@ unsafe impl Source for Tracked {
         self.source.most_bytes()
     }
 
+    fn is_device(&self) -> bool {
+        self.source.is_device()
+    }
+
     fn allowances(&self) -> crate::Allowances {
         self.source.allowances()
     }

@@ -1,6 +1,8 @@
 //! The trait that kinds of memory implement.
 #![allow(unsafe_code)]
 
+use core::any::TypeId;
+
 use crate::{Allowances, Device, Error, Memory, Segment};
 
 /// Gives and takes back segments. It is never called under a pool's lock, and may block.
@@ -26,6 +28,12 @@ pub unsafe trait Source: Send + Sync + 'static {
     #[doc(hidden)]
     fn most_bytes(&self) -> usize {
         usize::MAX
+    }
+
+    /// Whether it gives device memory. A wrapper that erases `Memory` forwards this.
+    #[doc(hidden)]
+    fn is_device(&self) -> bool {
+        TypeId::of::<Self::Memory>() == TypeId::of::<Device>()
     }
 
     /// What it shares with other pools' sources, which make way for each other.
@@ -68,6 +76,10 @@ unsafe impl<S: Source + ?Sized> Source for alloc::sync::Arc<S> {
         (**self).most_bytes()
     }
 
+    fn is_device(&self) -> bool {
+        (**self).is_device()
+    }
+
     fn allowances(&self) -> Allowances {
         (**self).allowances().and(Allowances::of(&**self))
     }
@@ -106,6 +118,10 @@ unsafe impl<S: Source> Source for Untyped<S> {
 
     fn most_bytes(&self) -> usize {
         self.0.most_bytes()
+    }
+
+    fn is_device(&self) -> bool {
+        self.0.is_device()
     }
 
     fn allowances(&self) -> Allowances {

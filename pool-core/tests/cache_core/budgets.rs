@@ -1,9 +1,11 @@
 //! Budgets, eviction, and the size of the records.
 
+use std::ptr::NonNull;
+
 use pinpool_core::cache::MAX_REGIONS;
-use pinpool_core::registrar::FnRegistrar;
+use pinpool_core::registrar::{FnRegistrar, Limits};
 use pinpool_core::testing::{MockCall, MockTables};
-use pinpool_core::{ErrorKind, Segment, SideTables};
+use pinpool_core::{ErrorKind, MemoryKind, Segment, SideTables};
 
 use super::*;
 
@@ -122,4 +124,38 @@ fn a_million_regions_fit() {
     static TABLES: MockTables = MockTables::new();
     let worst = fill(&TABLES, 1_000_000, 1 << 10);
     assert!(worst <= 256, "{worst} B a region");
+}
+
+/// A cache whose registrar allows 16 pages of host memory. From page 1,000 on, memory is a device's.
+fn with_device_exempt(max_bytes: Option<usize>) -> Cache<()> {
+    let mut limits = Limits::default();
+    (limits.max_bytes, limits.max_device_bytes) = (16 * PAGE, Some(usize::MAX));
+    let nic = FnRegistrar::new("nic", |_: &Segment, _| Ok(()), |_: &Segment, _: &()| Ok(()));
+    let find = |ptr| {
+        let all = Segment::new(NonNull::new(at(1000 * PAGE).cast_mut()).unwrap(), 1000 * PAGE);
+        Ok((ptr >= at(1000 * PAGE))
+            .then(|| all.with_kind(MemoryKind::Device).with_allocation_id(1)))
+    };
+    let builder = unsafe { builder(nic.with_limits(limits)).device_memory(find) };
+    max_bytes.into_iter().fold(builder, CacheBuilder::max_bytes).build().unwrap()
+}
+
+#[test]
+fn device_memory_is_exempt_from_a_limit_on_host_pages_but_not_from_the_users_budget() {
+    let cache = with_device_exempt(None);
+    let refusal = |cache: &Cache<()>, first, count| {
+        cache.acquire(pages(first, count), LOCAL).unwrap_err().kind()
+    };
+    let held = [hold(&cache, 1000, 100), hold(&cache, 0, 16), hold(&cache, 1200, 100)];
+    assert_eq!(cache.stats().pinned_bytes, 216 * PAGE);
+    assert_eq!(refusal(&cache, 100, 1), ErrorKind::Exhausted);
+    assert_eq!(refusal(&cache, 100, 17), ErrorKind::TooLarge);
+    drop(held);
+    cache.trim().unwrap();
+    drop(hold(&cache, 100, 16));
+
+    let cache = with_device_exempt(Some(50 * PAGE));
+    assert_eq!(refusal(&cache, 1000, 100), ErrorKind::TooLarge);
+    let _held = hold(&cache, 1000, 50);
+    assert_eq!(refusal(&cache, 0, 1), ErrorKind::Exhausted);
 }

@@ -12,23 +12,31 @@ use super::entry::{Overlaps, Status, Store};
 use super::options::Policy;
 use super::read_side::ReadSide;
 use super::stats::CacheStats;
-use crate::Segment;
 use crate::ordered::Ordered;
 use crate::range_index::{IndexWriter, Need, Supply};
+use crate::{MemoryKind, Segment};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Usage {
     pub count: usize,
     pub bytes: usize,
+    /// Those of `bytes` that are device memory.
+    pub device_bytes: usize,
+}
+
+fn device_bytes(entry: EntryRef) -> usize {
+    if entry.segment().kind() == MemoryKind::Device { entry.len() } else { 0 }
 }
 
 impl Usage {
     fn add(&mut self, entry: EntryRef) {
         (self.count, self.bytes) = (self.count + 1, self.bytes + entry.len());
+        self.device_bytes += device_bytes(entry);
     }
 
     fn remove(&mut self, entry: EntryRef) {
         (self.count, self.bytes) = (self.count - 1, self.bytes - entry.len());
+        self.device_bytes -= device_bytes(entry);
     }
 }
 

@@ -207,7 +207,8 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
         let Self { source, registrar, mut options } = self;
         options.error.take().map_or(Ok(()), Err)?;
         let tables = SideTables::or_default(options.tables)?;
-        let config = options.config::<M>(registrar.limits(), &source)?;
+        let limits = registrar.limits().for_memory(source.is_device());
+        let config = options.config::<M>(limits, &source)?;
         let custom = options.custom.filter(|custom| custom.0 == config.sub_allocator);
         let (custom, backend) = (custom.map(|it| it.1), Backend::new(tables, source, registrar)?);
         let pool = Pool::new(Shared::create(config, tables, backend, custom, options.lock)?);

@@ -34,7 +34,8 @@ impl Backend {
 
     pub(super) fn terms(&self) -> Terms {
         let ((source, registrar), page_size) = (self.names(), self.source.page_size());
-        let (can_release, limits) = (self.can_release(), self.registrar.limits());
+        let can_release = self.can_release();
+        let limits = self.registrar.limits().for_memory(self.source.is_device());
         Terms {
             source,
             page_size,
