@@ -39,7 +39,8 @@
 //! | `posix` (default) | `posix`: mmap, huge pages, NUMA, mlock, userfaultfd; shared memory; settings |
 //! | `io-uring` (default) | The io_uring registrar |
 //! | `hwloc` | The NUMA nodes near a set of CPUs. Needs libhwloc |
-//! | `ibverbs` | `ibverbs`: RDMA NICs. Needs libibverbs, librdmacm and libclang |
+//! | `ibverbs` | `ibverbs`: RDMA NICs. Loads libibverbs at run time |
+//! | `rdma-sys` | Conversions between `ibverbs` and that crate. Needs rdma-core's headers, and libclang 15 or older |
 //! | `cuda` | `cuda`: NVIDIA GPUs. Loads the driver at run time |
 //! | `allocator-api2`, `bytes`, `global-allocator` | Pools under `Vec`, `Bytes` and `#[global_allocator]` |
 //! | `compio` | Buffers for compio's reads and writes |

@@ -8,7 +8,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/pinpool
 target=${CARGO_TARGET_DIR:-$PWD/target}
 PATH=$PATH:$cache/bin:/usr/sbin:/sbin
 
-# With the default ones, these are all the features.
+# With the default ones, these are all the features but rdma-sys, which has a suite of its own.
 all_features=hwloc,ibverbs,cuda,allocator-api2,bytes,compio,global-allocator,serde,log,asan,testing,cli
 all_features=pinpool/${all_features//,/,pinpool/}
 
@@ -62,9 +62,15 @@ need_apt() {
     } 7>"$cache/apt.lock" >&2
 }
 
+# features_but NAME...: prints the other features in the root manifest, as an argument for cargo.
+features_but() {
+    sed -n '/^\[features\]/,/^\[dep/s|^\([a-z0-9-]*\) = .*|pinpool/\1|p' Cargo.toml |
+        grep -vxF "$(printf 'pinpool/%s\n' "$@")" | paste -sd,
+}
+
 # need_backends: the C libraries behind $all_features.
 need_backends() {
-    need_apt pkg-config libclang-dev libibverbs-dev librdmacm-dev libhwloc-dev
+    need_apt pkg-config libibverbs1 libhwloc-dev
 }
 
 # need_guest: what tests/guest/in-vm runs on.

@@ -9,8 +9,10 @@ use std::{fs, slice};
 
 use pinpool_core::Error;
 use pinpool_os::errno;
-use rdma_sys::{ibv_device, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list};
 
+use crate::bindings::{
+    Api, ibv_device, ibv_free_device_list, ibv_get_device_guid, ibv_get_device_list,
+};
 use crate::error::from_errno;
 
 /// A verbs device.
@@ -50,9 +52,10 @@ fn numa_node(folder: &Path) -> Option<u32> {
     fs::read_to_string(folder.join("device/numa_node")).ok()?.trim().parse().ok()
 }
 
-/// Lists the verbs devices. A kernel without RDMA support has none. This calls the OS.
+/// Lists the verbs devices. A kernel without RDMA support has none. If libibverbs is missing or too
+/// old, the error says so. This calls the OS.
 ///
-/// ```
+/// ```no_run
 /// for device in pinpool_ibverbs::devices()? {
 ///     println!("{} is on node {:?}", device.name, device.numa_node);
 /// }
@@ -70,6 +73,7 @@ pub(crate) struct DeviceList {
 
 impl DeviceList {
     pub(crate) fn get() -> Result<Self, Error> {
+        Api::get()?;
         let mut len = 0;
         // SAFETY: `len` is writable.
         let array = NonNull::new(unsafe { ibv_get_device_list(&mut len) });

@@ -3,18 +3,21 @@
 
 use std::ffi::c_void;
 use std::mem::{self, offset_of};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, ptr};
 
 use pinpool_core::{Error, ErrorKind};
 use pinpool_os::{Process, errno};
-use rdma_sys::{
-    ibv_alloc_pd, ibv_close_device, ibv_context, ibv_dealloc_pd, ibv_device_attr_ex,
+
+use crate::DeviceInfo;
+use crate::bindings::{
+    Api, ibv_alloc_pd, ibv_close_device, ibv_context, ibv_dealloc_pd, ibv_device_attr_ex,
     ibv_odp_general_caps, ibv_open_device, ibv_pd, ibv_query_device, ibv_reg_dmabuf_mr,
     verbs_context,
 };
-
-use crate::DeviceInfo;
 use crate::device::DeviceList;
 use crate::error::{error, from_errno};
 
@@ -50,9 +53,27 @@ struct Handles {
     context: *mut ibv_context,
     /// Null only while it is being opened.
     pd: *mut ibv_pd,
-    owned: bool,
-    owner: Process,
+    origin: Origin,
+    process: Process,
+    /// How many regions our registrars have in the domain.
+    regions: AtomicUsize,
 }
+
+impl Handles {
+    fn new(context: *mut ibv_context, pd: *mut ibv_pd, origin: Origin) -> Self {
+        Self { context, pd, origin, process: Process::current(), regions: AtomicUsize::new(0) }
+    }
+}
+
+enum Origin {
+    Opened,
+    /// With whatever keeps the domain allocated.
+    Borrowed(Box<dyn Send + Sync>),
+}
+
+// An owner is only ever dropped, so no one can see what a panic left of it.
+impl UnwindSafe for Origin {}
+impl RefUnwindSafe for Origin {}
 
 // SAFETY: libibverbs lets any thread use and close a context and a domain.
 unsafe impl Send for Handles {}
@@ -61,16 +82,19 @@ unsafe impl Sync for Handles {}
 
 impl Drop for Handles {
     fn drop(&mut self) {
-        // A child's descriptor leads to the parent's objects.
-        if !self.owned || !self.owner.is_current() {
-            return;
-        }
-        // SAFETY: this value opened both. If the domain still has users it is not freed, and the
-        // context then stays open too, since they point into it.
-        unsafe {
-            if self.pd.is_null() || ibv_dealloc_pd(self.pd) == 0 {
-                ibv_close_device(self.context);
-            }
+        // A child's descriptor leads to the parent's objects, which an owner's drop would free too.
+        match (mem::replace(&mut self.origin, Origin::Opened), self.process.is_current()) {
+            (origin, false) => mem::forget(origin),
+            (Origin::Borrowed(owner), true) if *self.regions.get_mut() == 0 => drop(owner),
+            // A region that was never deregistered still points into the domain.
+            (Origin::Borrowed(owner), true) => mem::forget(owner),
+            // SAFETY: this value opened both. If the domain still has users it is not freed, and
+            // the context then stays open too, since they point into it.
+            (Origin::Opened, true) => unsafe {
+                if self.pd.is_null() || ibv_dealloc_pd(self.pd) == 0 {
+                    ibv_close_device(self.context);
+                }
+            },
         }
     }
 }
@@ -99,7 +123,7 @@ impl Domain {
         }
         // SAFETY: the context is open.
         let (pd, code) = (unsafe { ibv_alloc_pd(context) }, errno());
-        let handles = Handles { context, pd, owned: true, owner: Process::current() };
+        let handles = Handles::new(context, pd, Origin::Opened);
         if pd.is_null() {
             return Err(from_errno("cannot make a protection domain", code));
         }
@@ -114,13 +138,33 @@ impl Domain {
     /// The domain belongs to this process, and stays allocated until every clone of the result,
     /// and every registrar, pool and buffer made from it, is gone.
     pub unsafe fn from_raw(pd: *mut c_void) -> Result<Self, Error> {
+        // SAFETY: the caller keeps the domain allocated for as long as an owner would.
+        unsafe { Self::from_raw_with_owner(pd, ()) }
+    }
+
+    /// As [`from_raw`](Self::from_raw), and keeps `owner` until the last clone, registrar and
+    /// registration is gone. Give it the binding's handle to the domain, and the order of drops
+    /// cannot go wrong.
+    ///
+    /// `owner` is dropped on whichever thread lets go last, or here if this fails. It is never
+    /// dropped if a region could not be deregistered, nor in a forked child, where that would free
+    /// the parent's domain.
+    ///
+    /// # Safety
+    ///
+    /// The domain belongs to this process, and stays allocated until `owner` is dropped.
+    pub unsafe fn from_raw_with_owner(
+        pd: *mut c_void,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         let pd = pd.cast::<ibv_pd>();
         if pd.is_null() {
             return Err(error(ErrorKind::InvalidArgument, "the protection domain is null"));
         }
+        Api::get()?;
         // SAFETY: `pd` is not null, and this function requires it to be allocated.
         let context = unsafe { (*pd).context };
-        Self::describe(Handles { context, pd, owned: false, owner: Process::current() })
+        Self::describe(Handles::new(context, pd, Origin::Borrowed(Box::new(owner))))
     }
 
     fn describe(handles: Handles) -> Result<Self, Error> {
@@ -150,8 +194,16 @@ impl Domain {
         self.0.capabilities
     }
 
+    pub(crate) fn region_made(&self) {
+        self.0.handles.regions.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn region_gone(&self) {
+        self.0.handles.regions.fetch_sub(1, Relaxed);
+    }
+
     pub(crate) fn is_inherited(&self) -> bool {
-        !self.0.handles.owner.is_current()
+        !self.0.handles.process.is_current()
     }
 }
 
@@ -200,8 +252,7 @@ unsafe fn query(handles: &Handles) -> Result<Capabilities, Error> {
     }
 }
 
-/// The header's inline `ibv_query_device_ex`. rdma-sys has its own, but on 64-bit targets that one
-/// never finds the extended context.
+/// The header's inline `ibv_query_device_ex`.
 ///
 /// # Safety
 ///

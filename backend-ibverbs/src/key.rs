@@ -4,9 +4,12 @@
 use std::ffi::c_void;
 
 use pinpool_core::{Error, ErrorKind, Registered, Segment};
-use rdma_sys::ibv_mr;
 
+use crate::bindings::{ibv_mr, ibv_sge};
 use crate::error::error;
+
+/// mlx5 reads bit 31 of an entry's length as "the data is inline".
+const LONGEST_ENTRY: usize = (1 << 31) - 1;
 
 /// The keys of one memory region. Every method is a few loads, and calls nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,18 +56,19 @@ impl VerbsKey {
 
     /// The scatter-gather entry for `len` bytes at `ptr`.
     ///
-    /// It is an error if they are outside the region, or too many for one entry. So is a length of
+    /// It is an error if they are outside the region, or are 2 GiB or more. So is a length of
     /// zero, which some devices read as 2 GiB: post an empty message with no entry.
     #[inline]
     pub fn sge(&self, ptr: *const u8, len: usize) -> Result<Sge, Error> {
         let addr = self.address(ptr, len)?;
-        match u32::try_from(len) {
-            Ok(length @ 1..) => Ok(Sge { addr, length, lkey: self.lkey }),
-            Ok(0) => Err(error(ErrorKind::InvalidArgument, "a scatter-gather entry is empty")
+        match len {
+            1..=LONGEST_ENTRY => Ok(Sge { addr, length: len as u32, lkey: self.lkey }),
+            0 => Err(error(ErrorKind::InvalidArgument, "a scatter-gather entry is empty")
                 .with_cure("post an empty message with no entry")),
-            Err(_) => Err(error(ErrorKind::TooLarge, "too long for a scatter-gather entry")
+            _ => Err(error(ErrorKind::TooLarge, "too long for a scatter-gather entry")
                 .with_request(len)
-                .with_limit("the longest entry", u32::MAX as usize)),
+                .with_limit("the longest entry", LONGEST_ENTRY)
+                .with_cure("post it in pieces of less than 2 GiB")),
         }
     }
 
@@ -118,10 +122,9 @@ pub struct Sge {
 
 const _: () = {
     use std::mem::offset_of;
-    type Theirs = rdma_sys::ibv_sge;
-    assert!(size_of::<Sge>() == size_of::<Theirs>());
-    assert!(offset_of!(Sge, length) == offset_of!(Theirs, length));
-    assert!(offset_of!(Sge, lkey) == offset_of!(Theirs, lkey));
+    assert!(size_of::<Sge>() == size_of::<ibv_sge>());
+    assert!(offset_of!(Sge, length) == offset_of!(ibv_sge, length));
+    assert!(offset_of!(Sge, lkey) == offset_of!(ibv_sge, lkey));
 };
 
 /// What a peer needs to read or write a range by RDMA. This is plain data: it keeps nothing alive.
@@ -201,8 +204,11 @@ mod tests {
     #[cfg(target_pointer_width = "64")]
     fn a_long_entry_is_refused_and_not_cut_short() {
         let key = VerbsKey { lkey: 1, rkey: 2, addr: 4096, len: 1 << 33, mr: ptr::null_mut() };
-        let error = key.sge(ptr::without_provenance(4096), (1 << 32) + 1).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::TooLarge);
+        let sge = |len| key.sge(ptr::without_provenance(4096), len);
+        for len in [1 << 31, (1 << 32) - 1, (1 << 32) + 1] {
+            assert_eq!(sge(len).unwrap_err().kind(), ErrorKind::TooLarge);
+        }
+        assert_eq!(sge((1 << 31) - 1).unwrap().length, 0x7fff_ffff);
     }
 
     #[test]

@@ -4,6 +4,9 @@
 //! requests, and give a pool a [`Verbs`] registrar over it. Each buffer then knows its
 //! scatter-gather entry, and the descriptor that a peer needs to reach it.
 //!
+//! `libibverbs.so.1` is loaded on first use, so nothing of rdma-core is needed to build. The feature
+//! `rdma-sys` adds conversions to that crate's types, and needs what that crate needs.
+//!
 //! ```
 //! use pinpool_core::{Access, Error, ErrorKind, Pool};
 //! use pinpool_ibverbs::{Domain, Verbs, VerbsExt};
@@ -26,9 +29,13 @@
 //! ```
 #![deny(unsafe_code)]
 
+#[cfg_attr(feature = "rdma-sys", allow(dead_code, reason = "`sys` is then that crate"))]
+mod bindings;
 mod device;
 mod domain;
 mod error;
+#[cfg(feature = "rdma-sys")]
+mod interop;
 mod key;
 mod registrar;
 
@@ -38,5 +45,13 @@ pub use key::{Remote, Sge, VerbsExt, VerbsKey};
 pub use registrar::{Verbs, VerbsBuilder};
 
 /// The raw binding, for this project's examples and tests. It may change in any release.
+///
+/// The first release's examples used it, so it keeps what they need: enough for a reliable queue pair.
 #[doc(hidden)]
+#[cfg(not(feature = "rdma-sys"))]
+pub mod sys {
+    pub use crate::bindings::*;
+}
+#[doc(hidden)]
+#[cfg(feature = "rdma-sys")]
 pub use rdma_sys as sys;

@@ -4,8 +4,10 @@
 use pinpool_core::registrar::Limits;
 use pinpool_core::{Access, Allowances, Error, ErrorKind, MemoryKind, Registrar, Segment};
 use pinpool_os::{errno, memlock};
-use rdma_sys::{ibv_access_flags as Flags, ibv_dereg_mr, ibv_reg_dmabuf_mr, ibv_reg_mr_iova2};
 
+use crate::bindings::{
+    Api, ibv_access_flags as Flags, ibv_dereg_mr, ibv_reg_dmabuf_mr, ibv_reg_mr_iova2,
+};
 use crate::error::{NAME, error, from_errno};
 use crate::{Domain, VerbsKey};
 
@@ -33,6 +35,9 @@ impl Verbs {
         let mut limits = Limits::default();
         limits.max_len = domain.capabilities().max_len;
         limits.max_count = domain.capabilities().max_count;
+        // A dma-buf pins no host page. With a peer-memory driver the kernel does apply the memlock
+        // limit, and `explain` then names it.
+        limits.max_device_bytes = Some(usize::MAX);
         limits.allowances = Allowances::named(&domain.device().name);
         Self { domain: domain.clone(), limits, relaxed_ordering: false, on_demand_paging: false }
     }
@@ -71,6 +76,9 @@ impl Verbs {
                 .with_request(segment.len())
                 .with_limit("the largest registration", self.limits.max_len)
                 .with_cure("register it in pieces")
+        } else if segment.dma_buf().is_some() && Api::get()?.ibv_reg_dmabuf_mr.is_none() {
+            error(ErrorKind::Unsupported, "this libibverbs cannot register a dma-buf")
+                .with_cure("install rdma-core 34 or later")
         } else if segment.dma_buf().is_some() && !self.domain.capabilities().dma_buf {
             self.lacks("the device cannot register a dma-buf").with_cure(
                 "stage through host memory, or export no dma-buf and load a peer-memory driver",
@@ -86,7 +94,7 @@ impl Verbs {
     }
 
     #[cold]
-    fn explain(&self, code: i32, segment: &Segment) -> Error {
+    fn explain(&self, code: i32, segment: &Segment, access: Access) -> Error {
         let error = from_errno("cannot register memory", code).with_request(segment.len());
         let pins = !self.on_demand_paging && segment.dma_buf().is_none();
         match (code, Some(memlock::budget()).filter(|&limit| pins && limit != usize::MAX)) {
@@ -106,6 +114,14 @@ impl Verbs {
             }
             (libc::EFAULT, _) => {
                 error.with_cure("map all of the range, and ask to write only where it is writable")
+            }
+            // EFA gives the first code. Other drivers give the second, for this among other causes.
+            (libc::EOPNOTSUPP | libc::EINVAL, _) if access.is_remote() => {
+                let rights: Vec<_> = access.iter_names().map(|(name, _)| name).collect();
+                let device = &self.domain.device().name;
+                error.with_detail(format_args!("{device} refused {}", rights.join(" | "))).with_cure(
+                    "ask only for the rights that peers use: EFA, for one, has no REMOTE_ATOMIC",
+                )
             }
             _ => error,
         }
@@ -178,8 +194,9 @@ impl Registrar for Verbs {
             }
         };
         if mr.is_null() {
-            return Err(self.explain(errno(), segment));
+            return Err(self.explain(errno(), segment, access));
         }
+        self.domain.region_made();
         // SAFETY: the region was just made.
         Ok(unsafe { VerbsKey::new(mr, segment) })
     }
@@ -192,7 +209,10 @@ impl Registrar for Verbs {
         }
         // SAFETY: `deregister` requires a key from `register` that is still registered.
         match unsafe { ibv_dereg_mr(key.as_raw().cast()) } {
-            0 => Ok(()),
+            0 => {
+                self.domain.region_gone();
+                Ok(())
+            }
             code => Err(from_errno("cannot deregister memory", code)
                 .with_request(segment.len())
                 .with_cure("unbind any memory window from it")),

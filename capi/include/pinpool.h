@@ -694,8 +694,8 @@ pinpool_status pinpool_registrar_create(const struct pinpool_registrar_callbacks
                                         struct pinpool_registrar **registrar,
                                         struct pinpool_error *error);
 
-// A registrar in the caller's struct ibv_pd, which must outlive it. It is PINPOOL_UNSUPPORTED in a
-// library built without verbs. Flags: PINPOOL_RELAXED_ORDERING, PINPOOL_ON_DEMAND_PAGING.
+// A registrar in the caller's struct ibv_pd, which must outlive it. It loads libibverbs.so.1.
+// Flags: PINPOOL_RELAXED_ORDERING, PINPOOL_ON_DEMAND_PAGING.
 pinpool_status pinpool_registrar_verbs(void *pd,
                                        pinpool_flags flags,
                                        struct pinpool_registrar **registrar,

@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use pinpool::cuda::{self, CudaKey};
+use pinpool::ibverbs::{Domain, Verbs};
 use pinpool::posix::{IoUring, Mlock};
 use pinpool::registrar::{KeyList, Limits, RegistrarList, Replaceable};
 use pinpool::{Access, Error, ErrorKind, Registrar, Segment};
@@ -284,8 +285,8 @@ pub unsafe extern "C" fn pinpool_registrar_create(
     })
 }
 
-/// A registrar in the caller's struct ibv_pd, which must outlive it. It is PINPOOL_UNSUPPORTED in a
-/// library built without verbs. Flags: PINPOOL_RELAXED_ORDERING, PINPOOL_ON_DEMAND_PAGING.
+/// A registrar in the caller's struct ibv_pd, which must outlive it. It loads libibverbs.so.1.
+/// Flags: PINPOOL_RELAXED_ORDERING, PINPOOL_ON_DEMAND_PAGING.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_registrar_verbs(
     pd: *mut c_void,
@@ -299,12 +300,10 @@ pub unsafe extern "C" fn pinpool_registrar_verbs(
     })
 }
 
-#[cfg(feature = "ibverbs")]
 unsafe fn verbs(
     pd: *mut c_void,
     [relaxed, on_demand]: [bool; 2],
 ) -> Result<pinpool_registrar, Error> {
-    use pinpool::ibverbs::{Domain, Verbs};
     let builder = Verbs::builder(&Domain::from_raw(pd)?).relaxed_ordering(relaxed);
     Ok(pinpool_registrar::new(builder.on_demand_paging(on_demand).build()?, |key, blank| {
         pinpool_key {
@@ -314,12 +313,6 @@ unsafe fn verbs(
             ..blank
         }
     }))
-}
-
-#[cfg(not(feature = "ibverbs"))]
-unsafe fn verbs(_: *mut c_void, _: [bool; 2]) -> Result<pinpool_registrar, Error> {
-    Err(Error::new(ErrorKind::Unsupported, "libpinpool was built without verbs")
-        .with_cure("install it with `capi/install --verbs`"))
 }
 
 /// A registrar that pins host memory in the caller's CUcontext, which must outlive it. It takes no

@@ -2,6 +2,9 @@
 #![cfg(all(feature = "ibverbs", feature = "io-uring"))]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+#[cfg(feature = "testing")]
+mod libraries;
+mod owners;
 mod refusals;
 mod transfers;
 

@@ -2,7 +2,6 @@
 //!
 //! pinpool provides the memory and leaves queue pairs to whichever binding a program uses. This
 //! crate stands in for that binding.
-#![cfg(feature = "ibverbs")]
 #![allow(missing_docs)]
 #![allow(clippy::missing_safety_doc, reason = "`QueuePair` states the one contract")]
 
