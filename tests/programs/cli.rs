@@ -1,6 +1,7 @@
 //! `pinpool info` and `pinpool clean`.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -82,6 +83,61 @@ fn guest_info_finds_the_nic_the_nodes_and_the_huge_pages() {
     for name in ["verbs", "numa", "huge_pages_2m", "io_uring", "userfaultfd"] {
         assert_eq!(named(checks, name)["works"], true, "{name}");
     }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn guest_info_says_what_the_nic_lacks() {
+    let checks = &info(|_| {})["checks"];
+    for name in ["on_demand_paging", "dma_buf"] {
+        let feature = named(&named(checks, "verbs")["features"], name);
+        assert!(feature["detail"] == "not on rxe0" && feature["cure"].is_string(), "{feature}");
+    }
+    assert_eq!(named(&named(checks, "cuda")["features"], "nvidia_peermem")["works"], false);
+}
+
+/// Builds a shared library of one C file.
+fn library(folder: &Path, name: &str, source: &str) {
+    fs::write(folder.join("source.c"), source).unwrap();
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-Werror", "source.c", "-o", name]).current_dir(folder);
+    assert!(cc.status().unwrap().success());
+}
+
+#[test]
+fn info_does_not_say_to_install_a_driver_that_answered() {
+    let folder = tempfile::tempdir().unwrap();
+    let source =
+        "#include <stdlib.h>\nint cuInit(unsigned flags) { return atoi(getenv(\"CODE\")); }";
+    library(folder.path(), "libcuda.so.1", source);
+    let cures = ["46", "802", "804", "999"].map(|code| {
+        let variables = [("CODE", code), ("LD_LIBRARY_PATH", folder.path().to_str().unwrap())];
+        let report = info(|command| _ = command.envs(variables));
+        let cuda = named(&report["checks"], "cuda");
+        assert!(cuda["detail"].to_string().contains(&format!("(code {code})")), "{cuda}");
+        cuda["cure"].as_str().unwrap().to_owned()
+    });
+    assert!(!cures.iter().any(|cure| cure.contains("install NVIDIA's driver")), "{cures:?}");
+}
+
+/// Makes `madvise` refuse `MADV_COLLAPSE`, as it does before Linux 6.1.
+fn refuse_collapse() -> std::io::Result<()> {
+    pinpool_test_support::refuse_request(libc::SYS_madvise, 25);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn guest_info_finds_transparent_huge_pages_on_an_old_kernel_too() {
+    let works = |prepare: fn() -> std::io::Result<()>| {
+        let report = info(|command| _ = unsafe { command.pre_exec(prepare) });
+        named(&report["checks"], "transparent_huge_pages")["works"] == true
+    };
+    assert!(works(|| Ok(())) && works(refuse_collapse));
+    assert!(!works(|| {
+        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize) };
+        Ok(())
+    }));
 }
 
 #[test]

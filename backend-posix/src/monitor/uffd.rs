@@ -84,8 +84,9 @@ impl Uffd {
         // SAFETY: the call takes no pointer.
         let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, flags) };
         if fd < 0 {
-            return Err(os::last_error(NAME, "cannot watch mappings")
-                .with_cure("it needs Linux 5.19, and a system-call filter that allows it"));
+            return Err(os::last_error(NAME, "cannot watch mappings").with_cure(
+                "it needs Linux 5.19 (6.10 on arm64), and a system-call filter that allows it",
+            ));
         }
         // SAFETY: the descriptor is new.
         let uffd = Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) });
@@ -96,7 +97,7 @@ impl Uffd {
         // Before 5.15 the kernel kept a flag, which the first of two events in flight cleared.
         if api[1] & FEATURE_EXACT_ADDRESS == 0 && os::kernel::version() < Some((5, 15)) {
             let what = "the kernel does not count the events in flight";
-            return Err(unsupported(what).with_cure("use Linux 5.19 or later"));
+            return Err(unsupported(what).with_cure("use Linux 5.19 (6.10 on arm64) or later"));
         }
         Ok(uffd)
     }

@@ -16,6 +16,9 @@ pub struct Check {
     pub works: bool,
     pub detail: String,
     pub cure: Option<String>,
+    /// What its devices may or may not have besides.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<Check>,
     /// The figures behind `detail`, for programs.
     #[serde(flatten)]
     facts: Map<String, Value>,
@@ -31,7 +34,12 @@ impl Check {
                 (why.to_owned(), Some(cure.to_owned()))
             }
         };
-        Self { name, works: cure.is_none(), detail, cure, facts: Map::new() }
+        Self { name, works: cure.is_none(), detail, cure, features: Vec::new(), facts: Map::new() }
+    }
+
+    pub fn with_feature(mut self, feature: Self) -> Self {
+        self.features.push(feature);
+        self
     }
 
     pub fn with(mut self, name: &str, fact: impl Into<Value>) -> Self {

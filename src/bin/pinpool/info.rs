@@ -35,14 +35,19 @@ fn variable(name: &str) -> String {
     format!("PINPOOL_{}", name.to_uppercase())
 }
 
+fn write_check(text: &mut String, check: &Check, indent: &str) {
+    let Check { name, works, detail, cure, features, .. } = check;
+    let name = format!("{indent}{name}");
+    let _ = writeln!(text, "{name:<23} {:<4} {detail}", if *works { "yes" } else { "no" });
+    if let Some(cure) = cure {
+        let _ = writeln!(text, "{:<28} cure: {cure}", "");
+    }
+    features.iter().for_each(|feature| write_check(text, feature, "  "));
+}
+
 fn as_text(linux: &str, checks: &[Check], settings: &Settings) -> String {
     let mut text = format!("pinpool {VERSION} on Linux {linux}\n\n");
-    for Check { name, works, detail, cure, .. } in checks {
-        let _ = writeln!(text, "{name:<23} {:<4} {detail}", if *works { "yes" } else { "no" });
-        if let Some(cure) = cure {
-            let _ = writeln!(text, "{:<28} cure: {cure}", "");
-        }
-    }
+    checks.iter().for_each(|check| write_check(&mut text, check, ""));
     text += "\nSettings, for programs that read them:\n";
     for setting in Settings::all() {
         let (name, default) = (setting.name(), setting.default_value());

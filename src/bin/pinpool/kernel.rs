@@ -25,18 +25,38 @@ pub fn memlock() -> Check {
         .with("limit_bytes", limit)
 }
 
-fn try_huge_page(page: HugePageSize) -> Result<usize, pinpool::Error> {
-    with_segment(&Mmap::new().huge_pages(HugePages::Require(page)), 1, |it| Ok(it.page_size()))
+/// Whether the mapping that holds `addr` has a transparent huge page.
+fn has_huge_page(addr: usize) -> bool {
+    let holds = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).ok());
+        Some((start?..end?).contains(&addr))
+    };
+    let mappings = read("/proc/thread-self/smaps");
+    let mut lines = mappings.lines().skip_while(|line| holds(line) != Some(true));
+    lines.find_map(|line| line.strip_prefix("AnonHugePages:")).is_some_and(|it| it.trim() != "0 kB")
 }
 
 pub fn transparent_huge_pages() -> Check {
     const PATH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
     let modes = read(PATH);
     let mode = modes.split(['[', ']']).nth(1).unwrap_or("absent");
-    let outcome = match (mode, try_huge_page(HugePageSize::Transparent)) {
-        ("never" | "absent", _) => Err(format!("the mode is {mode}")),
-        (_, Ok(page)) => Ok(format!("got a page of {}, the mode is {mode}", size(page as u64))),
-        (_, Err(error)) => Err(error.to_string()),
+    let page =
+        read("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").parse().unwrap_or(2 * MIB);
+    // Requiring one takes Linux 6.1, but older kernels have them too.
+    let source =
+        Mmap::new().huge_pages(HugePages::Prefer(HugePageSize::Transparent)).prefault(true);
+    let outcome = match mode {
+        "absent" => Err("the mode is absent; use a kernel with CONFIG_TRANSPARENT_HUGEPAGE".into()),
+        "never" => Err("the mode is never".into()),
+        _ => match with_segment(&source, page, |it| Ok(has_huge_page(it.addr()))) {
+            Ok(true) => Ok(format!("got a page of {}, the mode is {mode}", size(page as u64))),
+            Ok(false) => Err(format!(
+                "got small pages, though the mode is {mode}; free or compact memory, and do not \
+                start the program under PR_SET_THP_DISABLE"
+            )),
+            Err(error) => Err(error.to_string()),
+        },
     };
     Check::new("transparent_huge_pages", outcome, &format!("echo madvise > {PATH}"))
         .with("mode", mode)
@@ -53,7 +73,8 @@ pub fn huge_pages_1g() -> Check {
 fn reserved_huge_pages(name: &'static str, page: HugePageSize, kib: usize) -> Check {
     let count = |file| read(format!("/sys/kernel/mm/hugepages/hugepages-{kib}kB/{file}")).parse();
     let [free, total] = ["free_hugepages", "nr_hugepages"].map(|file| count(file).unwrap_or(0u64));
-    let outcome = try_huge_page(page).map(|_| format!("got a page, {free} of {total} are free"));
+    let outcome = with_segment(&Mmap::new().huge_pages(HugePages::Require(page)), 1, |_| Ok(()));
+    let outcome = outcome.map(|()| format!("got a page, {free} of {total} are free"));
     Check::new(name, outcome, "allow MAP_HUGETLB").with("free", free).with("total", total)
 }
 
