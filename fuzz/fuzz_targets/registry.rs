@@ -1,7 +1,8 @@
-//! The registry against a model of its rules.
+//! The registry, and a list of registrars, against models of their rules.
 #![no_main]
 
-use pinpool_models::registry as model;
+use pinpool_models::{lists, registry};
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {
-    model::run(script);
+    registry::run(script);
+    lists::run(script);
 });

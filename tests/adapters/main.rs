@@ -1,16 +1,24 @@
-//! The Rust ecosystem's traits: `allocator-api2`, `bytes`, `serde` and `log`.
+//! The Rust ecosystem's traits: `allocator-api2`, `bytes`, compio, `serde` and `log`.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 #[cfg(feature = "allocator-api2")]
 mod allocator;
 #[cfg(feature = "bytes")]
 mod bytes;
+#[cfg(feature = "compio")]
+mod compio;
 #[cfg(feature = "log")]
 mod log;
 #[cfg(all(feature = "serde", feature = "posix"))]
 mod serde;
 
-#[cfg(any(feature = "allocator-api2", feature = "bytes", feature = "log", feature = "serde"))]
+#[cfg(any(
+    feature = "allocator-api2",
+    feature = "bytes",
+    feature = "compio",
+    feature = "log",
+    feature = "serde"
+))]
 mod fixture {
     use pinpool::Pool;
     use pinpool_core::testing::{MockKey, MockRegistrar, MockSource};

@@ -276,3 +276,47 @@ fn a_request_that_is_dropped_passes_its_wake_up_on() {
         assert!(!is_ready && (is_served || woken.0.load(Relaxed) && poll_once(second).0));
     });
 }
+
+/// The key stands for the block's bytes: its deregistration follows the free, which ends the pool.
+#[test]
+fn what_each_part_of_a_buffer_did_comes_before_the_free_of_its_block() {
+    model(|| {
+        let (pool, deregistered) = pool();
+        let mut back = pool.alloc(64).unwrap().into_part().unwrap();
+        drop(pool);
+        let front = back.split_to(32).unwrap().into_frozen();
+        let other = spawn(move || assert!(front.clone().keys().is_live()));
+        assert!(back.keys().is_live());
+        drop(back);
+        other.join().unwrap();
+        assert_eq!(deregistered.load(Relaxed), 1);
+    });
+}
+
+#[test]
+fn a_removed_member_is_deregistered_once_and_before_its_remover_returns() {
+    use crate::{Access, Registrar};
+    model(|| {
+        let (list, live) = (RegistrarList::new(), Arc::new(AtomicUsize::new(0)));
+        let (up, down) = (live.clone(), live.clone());
+        let register = move |_: &_, _| Ok(up.fetch_add(1, Relaxed));
+        let deregister = move |_: &_, _: &usize| {
+            thread::yield_now();
+            assert_eq!(down.fetch_sub(1, Relaxed), 1);
+            Ok(())
+        };
+        list.push("loom", FnRegistrar::new("loom", register, deregister)).unwrap();
+        let theirs = list.clone();
+        // SAFETY: there is no device, and the key is this list's for the range.
+        let owner = spawn(move || unsafe {
+            let range = Segment::new(core::ptr::NonNull::dangling(), 4096);
+            let keys = theirs.register(&range, Access::LOCAL_WRITE).unwrap();
+            theirs.deregister(&range, &keys).unwrap();
+        });
+        // SAFETY: there is no device.
+        unsafe { list.remove("loom").unwrap().deregister() }.unwrap();
+        assert_eq!(live.load(Relaxed), 0);
+        owner.join().unwrap();
+        assert_eq!(live.load(Relaxed), 0);
+    });
+}

@@ -7,36 +7,47 @@ use core::fmt;
 use spin::mutex::SpinMutex;
 
 use super::Progress;
-use super::erased::AnyKey;
+use super::member::{Label, Registration};
 use crate::Error;
 
-/// One member's key, or why it was skipped. Older and newer sets of a segment share it.
+/// What one member did for a range. Older and newer sets of a segment share it.
 #[derive(Clone)]
 pub(super) struct Entry {
-    name: Arc<str>,
-    outcome: Result<Arc<AnyKey>, Arc<Error>>,
+    label: Arc<Label>,
+    outcome: Outcome,
+}
+
+#[derive(Clone)]
+pub(super) enum Outcome {
+    Registered(Arc<Registration>),
+    Skipped(Arc<Error>),
+    /// The member had been removed.
+    Absent,
 }
 
 impl Entry {
-    pub(super) fn new(name: Arc<str>, outcome: Result<Arc<AnyKey>, Arc<Error>>) -> Self {
-        Self { name, outcome }
+    pub(super) fn new(label: Arc<Label>, outcome: Outcome) -> Self {
+        Self { label, outcome }
     }
 
     #[inline]
-    pub(super) fn any(&self) -> Option<&AnyKey> {
-        self.outcome.as_deref().ok()
+    pub(super) fn registration(&self) -> Option<&Registration> {
+        match &self.outcome {
+            Outcome::Registered(registration) => Some(registration),
+            _ => None,
+        }
     }
 
     #[inline]
     fn key<K: 'static>(&self) -> Option<&K> {
-        self.any()?.get()
+        self.registration().filter(|_| !self.label.is_removed())?.key.get()
     }
 }
 
 /// The keys from a [`RegistrarList`](super::RegistrarList), in the order of its members.
 ///
 /// A look-up gives `None` if the member is unknown, has not registered this range yet, was skipped,
-/// or has another type of key. None of them locks, allocates or calls a registrar.
+/// has been removed, or has another type of key. None of them locks, allocates or calls a registrar.
 pub struct KeyList {
     pub(super) entries: Box<[Entry]>,
     /// How far a direct call of `deregister` came before it failed.
@@ -50,7 +61,7 @@ impl KeyList {
 
     /// The key of the member called `name`, by a scan of the names.
     pub fn get<K: 'static>(&self, name: &str) -> Option<&K> {
-        self.entries.iter().find(|entry| *entry.name == *name)?.key()
+        self.entries.iter().filter(|entry| *entry.label.name == *name).find_map(Entry::key)
     }
 
     /// The key of the member at `index`, which `push` returned. This is a few loads.
@@ -67,21 +78,29 @@ impl KeyList {
 
     /// The names of the members that gave a key.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().filter(|entry| entry.outcome.is_ok()).map(|entry| &*entry.name)
+        self.outcomes().filter(|(_, outcome)| outcome.is_ok()).map(|(name, _)| name)
     }
 
     /// The optional members that refused this range, each with its error.
     pub fn skipped(&self) -> impl Iterator<Item = (&str, &Error)> {
-        self.entries
-            .iter()
-            .filter_map(|entry| Some((&*entry.name, &**entry.outcome.as_ref().err()?)))
+        self.outcomes().filter_map(|(name, outcome)| Some((name, outcome.err()?)))
+    }
+
+    /// Those of the members that have not been removed.
+    fn outcomes(&self) -> impl Iterator<Item = (&str, Result<(), &Error>)> {
+        self.entries.iter().filter(|entry| !entry.label.is_removed()).filter_map(|entry| {
+            let outcome = match &entry.outcome {
+                Outcome::Registered(_) => Ok(()),
+                Outcome::Skipped(error) => Err(&**error),
+                Outcome::Absent => return None,
+            };
+            Some((&*entry.label.name, outcome))
+        })
     }
 }
 
 impl fmt::Debug for KeyList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outcomes =
-            self.entries.iter().map(|entry| (&entry.name, entry.outcome.as_ref().map(drop)));
-        f.debug_map().entries(outcomes).finish()
+        f.debug_map().entries(self.outcomes()).finish()
     }
 }

@@ -1,4 +1,4 @@
-//! Registrars chosen at run time, in a list that can grow on a live pool.
+//! Registrars chosen at run time, in a list that can change on a live pool.
 #![allow(unsafe_code)]
 
 use alloc::boxed::Box;
@@ -7,23 +7,25 @@ use alloc::vec::Vec;
 use core::any::TypeId;
 use core::fmt;
 
-use super::erased::{AnyKey, AnyRegistrar, Erased};
-use super::key_list::{Entry, KeyList};
+use super::erased::{AnyRegistrar, Erased};
+use super::key_list::{Entry, KeyList, Outcome};
+use super::member::Member;
 use super::private::Token;
+use super::removed::Removed;
 use super::{Access, Limits, Progress, Registrar};
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use crate::{Error, ErrorKind, Segment, SideTables};
+use crate::{Error, ErrorKind, Segment};
 
 /// A named registrar, which several lists may share.
 #[derive(Clone)]
-pub(crate) struct Member {
+pub(crate) struct Named {
     name: Arc<str>,
     registrar: Arc<dyn AnyRegistrar>,
     optional: bool,
 }
 
-impl Member {
+impl Named {
     pub(crate) fn new<R: Registrar>(name: &str, registrar: R) -> Result<Self, Error> {
         if TypeId::of::<R::Key>() == TypeId::of::<KeyList>() {
             return Err(Error::invalid("a list of registrars cannot hold another")
@@ -36,13 +38,8 @@ impl Member {
         Self { optional: true, ..self }
     }
 
-    fn limits(&self) -> Limits {
-        let limits = self.registrar.limits();
-        if !self.optional {
-            return limits;
-        }
-        // What is too much for an optional member makes it be skipped, and stops no one else.
-        Limits { max_len: usize::MAX, max_bytes: usize::MAX, max_count: usize::MAX, ..limits }
+    fn into_member(self) -> Arc<Member> {
+        Arc::new(Member::new(self.name, self.registrar, self.optional))
     }
 }
 
@@ -58,10 +55,11 @@ impl Member {
 pub struct RegistrarList(Arc<Shared>);
 
 struct Shared {
-    /// Replaced whole, so that registration works on a snapshot and holds no lock.
-    members: Mutex<Arc<[Member]>>,
+    /// Replaced whole, so that registration works on a snapshot and holds no lock. One that is removed
+    /// keeps its place, so that no index ever names another.
+    members: Mutex<Arc<[Arc<Member>]>>,
     /// A copy of their number, which publishes nothing: whoever acts on it takes the lock.
-    len: AtomicUsize,
+    places: AtomicUsize,
     lazy: bool,
 }
 
@@ -77,10 +75,10 @@ impl RegistrarList {
         Self::of([], true)
     }
 
-    pub(crate) fn of(members: impl IntoIterator<Item = Member>, lazy: bool) -> Self {
-        let members: Arc<[Member]> = members.into_iter().collect();
-        let len = AtomicUsize::new(members.len());
-        Self(Arc::new(Shared { members: Mutex::new(members), len, lazy }))
+    pub(crate) fn of(members: impl IntoIterator<Item = Named>, lazy: bool) -> Self {
+        let members: Arc<[_]> = members.into_iter().map(Named::into_member).collect();
+        let places = AtomicUsize::new(members.len());
+        Self(Arc::new(Shared { members: Mutex::new(members), places, lazy }))
     }
 
     /// Adds a registrar, and returns its index in every [`KeyList`]. A name that is taken is an
@@ -88,36 +86,52 @@ impl RegistrarList {
     ///
     /// A member added later must be able to take the pool's existing segments as they are.
     pub fn push(&self, name: &str, registrar: impl Registrar) -> Result<usize, Error> {
-        self.push_member(Member::new(name, registrar)?)
+        self.push_member(Named::new(name, registrar)?)
     }
 
     /// [`push`](Self::push) for a registrar that may fail. A segment that it refuses goes without
     /// its key for as long as it lives, and says why in [`KeyList::skipped`].
     pub fn push_optional(&self, name: &str, registrar: impl Registrar) -> Result<usize, Error> {
-        self.push_member(Member::new(name, registrar)?.optional())
+        self.push_member(Named::new(name, registrar)?.optional())
     }
 
-    pub(crate) fn push_member(&self, member: Member) -> Result<usize, Error> {
+    pub(crate) fn push_member(&self, named: Named) -> Result<usize, Error> {
+        let member = named.into_member();
+        let name = &member.label.name;
         // Allocating under the lock could lead back here, through a pool that is the allocator.
         loop {
             let old = self.members();
-            if old.iter().any(|other| other.name == member.name) {
+            if find(&old, name).is_some() {
                 let error = Error::new(ErrorKind::AlreadyExists, "a registrar has this name");
-                return Err(error.with_detail(&member.name));
+                return Err(error.with_detail(name));
             }
             let new = old.iter().chain([&member]).cloned().collect();
             let mut members = self.0.members.lock();
             if members.len() == old.len() {
                 *members = new;
-                self.0.len.store(old.len() + 1, Relaxed);
+                self.0.places.store(old.len() + 1, Relaxed);
                 return Ok(old.len());
             }
         }
     }
 
+    /// Takes out the member called `name`, as when its device goes away. It registers nothing more,
+    /// and every [`KeyList`] stops giving its keys. The name is free again; the index is never reused.
+    ///
+    /// Nothing is deregistered here, so keys that are borrowed or in flight go on working. See
+    /// [`Removed`] for when they end, and for how to end them at once.
+    pub fn remove(&self, name: &str) -> Result<Removed, Error> {
+        let members = self.members();
+        let removed = find(&members, name).filter(|member| member.remove());
+        removed.cloned().map(Removed).ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "no registrar in the list has this name")
+                .with_detail(format_args!("`{name}` is not in {self:?}"))
+        })
+    }
+
     /// The number of members.
     pub fn len(&self) -> usize {
-        self.0.len.load(Relaxed)
+        present(&self.members()).count()
     }
 
     /// Whether it has no members.
@@ -125,7 +139,7 @@ impl RegistrarList {
         self.len() == 0
     }
 
-    fn members(&self) -> Arc<[Member]> {
+    fn members(&self) -> Arc<[Arc<Member>]> {
         self.0.members.lock().clone()
     }
 
@@ -144,19 +158,18 @@ impl RegistrarList {
         let mut entries = Vec::with_capacity(members.len());
         entries.extend_from_slice(have);
         for member in members.iter().skip(have.len()) {
-            let (registrar, tables) = (&*member.registrar, SideTables::global());
             // SAFETY: the caller lets every member's device use the range.
-            let key = unsafe { AnyKey::register(registrar, tables, segment, access, None) };
-            let outcome = match key {
-                Ok(key) => Ok(Arc::new(key)),
+            let outcome = match unsafe { member.register(segment, access) } {
+                None => Outcome::Absent,
+                Some(Ok(registration)) => Outcome::Registered(registration),
                 // A registration left behind spoils the memory, whoever left it.
-                Err(error) if member.optional && !error.registration_left() => {
-                    event!(warn, "registrar `{}` is skipped: {error}", member.name);
-                    Err(Arc::new(error))
+                Some(Err(error)) if member.is_optional && !error.registration_left() => {
+                    event!(warn, "registrar `{}` is skipped: {error}", member.label.name);
+                    Outcome::Skipped(Arc::new(error))
                 }
-                Err(error) => {
+                Some(Err(error)) => {
                     // SAFETY: these keys were made just above.
-                    let undone = unsafe { abandon(&members, &entries, have.len(), segment) };
+                    let undone = unsafe { abandon(&members, &entries, have.len()) };
                     return Err(if undone.is_ok() {
                         error
                     } else {
@@ -164,30 +177,31 @@ impl RegistrarList {
                     });
                 }
             };
-            entries.push(Entry::new(member.name.clone(), outcome));
+            entries.push(Entry::new(member.label.clone(), outcome));
         }
         Ok(KeyList::new(entries.into_boxed_slice()))
     }
+}
+
+fn present(members: &[Arc<Member>]) -> impl Iterator<Item = &Arc<Member>> {
+    members.iter().filter(|member| !member.label.is_removed())
+}
+
+fn find<'a>(members: &'a [Arc<Member>], name: &str) -> Option<&'a Arc<Member>> {
+    present(members).find(|member| *member.label.name == *name)
 }
 
 /// Deregisters the entries from index `first` on, last first, and goes on after a failure.
 ///
 /// # Safety
 ///
-/// Those entries are live, and are these members' for `segment`.
-unsafe fn abandon(
-    members: &[Member],
-    entries: &[Entry],
-    first: usize,
-    segment: &Segment,
-) -> Result<(), Error> {
+/// These members made those entries, and no one has seen them.
+unsafe fn abandon(members: &[Arc<Member>], entries: &[Entry], first: usize) -> Result<(), Error> {
     let mut result = Ok(());
     for (member, entry) in members.iter().zip(entries).skip(first).rev() {
-        if let Some(key) = entry.any() {
-            let progress = &mut Progress::default();
-            // SAFETY: this member made the key for the segment, and it is live.
-            let undone = unsafe { member.registrar.deregister(segment, key.ptr(), progress) };
-            result = result.and(undone);
+        if let Some(registration) = entry.registration() {
+            // SAFETY: this member made it, and no device has been given its key.
+            result = result.and(unsafe { member.deregister(registration, false) });
         }
     }
     result
@@ -201,7 +215,7 @@ impl Default for RegistrarList {
 
 impl fmt::Debug for RegistrarList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.members().iter().map(|member| &member.name)).finish()
+        f.debug_list().entries(present(&self.members()).map(|member| &member.label.name)).finish()
     }
 }
 
@@ -213,7 +227,7 @@ impl Registrar for RegistrarList {
     }
 
     fn limits(&self) -> Limits {
-        self.members().iter().map(Member::limits).fold(Limits::default(), Limits::and)
+        self.members().iter().map(|member| member.limits()).fold(Limits::default(), Limits::and)
     }
 
     unsafe fn register(&self, segment: &Segment, access: Access) -> Result<KeyList, Error> {
@@ -242,15 +256,18 @@ impl Registrar for RegistrarList {
         progress: &mut Progress,
     ) -> Result<(), Error> {
         self.members().iter().zip(&key.entries).rev().try_for_each(|(member, entry)| {
-            let Some(key) = entry.any() else { return Ok(()) };
-            // SAFETY: this member made the key, and `progress` skips it if it is done.
-            unsafe { member.registrar.deregister(segment, key.ptr(), progress) }
+            let Some(registration) = entry.registration() else { return Ok(()) };
+            // One step for each, since a registration keeps its own progress for whoever undoes it.
+            progress.step_through(segment, |segment| {
+                // SAFETY: this member made it, and the key's owner has finished with the range.
+                unsafe { member.deregister(registration, segment.resume().has_panicked()) }
+            })
         })
     }
 
     #[inline]
     fn is_behind(&self, key: &KeyList, _: Token) -> bool {
-        key.entries.len() < self.len()
+        key.entries.len() < self.0.places.load(Relaxed)
     }
 
     unsafe fn catch_up(
@@ -266,12 +283,12 @@ impl Registrar for RegistrarList {
 
     unsafe fn fall_back(
         &self,
-        segment: &Segment,
+        _: &Segment,
         old: &KeyList,
         new: &KeyList,
         _: Token,
     ) -> Result<(), Error> {
         // SAFETY: the entries past `old`'s are live, and no one has seen them.
-        unsafe { abandon(&self.members(), &new.entries, old.entries.len(), segment) }
+        unsafe { abandon(&self.members(), &new.entries, old.entries.len()) }
     }
 }

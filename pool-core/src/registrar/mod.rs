@@ -9,7 +9,11 @@ mod key_list;
 mod limits;
 #[cfg(feature = "alloc")]
 mod list;
+#[cfg(feature = "alloc")]
+mod member;
 mod progress;
+#[cfg(feature = "alloc")]
+mod removed;
 #[cfg(feature = "alloc")]
 mod replaceable;
 mod tuple;
@@ -22,4 +26,4 @@ pub(crate) use interface::private;
 pub use limits::Limits;
 pub(crate) use progress::Progress;
 #[cfg(feature = "alloc")]
-pub use {key_list::KeyList, list::*, replaceable::*};
+pub use {key_list::KeyList, list::*, removed::Removed, replaceable::*};

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 
 use super::Hints;
 use super::source::Plain;
-use crate::registrar::{Member, RegistrarList};
+use crate::registrar::{Named, RegistrarList};
 use crate::source::{AnySource, Untyped};
 use crate::{Access, Error, ErrorKind};
 
@@ -33,7 +33,7 @@ pub(super) struct Entries {
     names: HashMap<Box<str>, Entry>,
     sources: Vec<Arc<AnySource>>,
     default_source: usize,
-    registrars: Vec<Member>,
+    registrars: Vec<Named>,
     /// The default registrars as an eager list and a lazy one, which grow on their live pools.
     defaults: [RegistrarList; 2],
 }
@@ -76,7 +76,7 @@ impl Entries {
     pub(super) fn add_registrar(
         &mut self,
         name: &str,
-        member: &Member,
+        member: &Named,
         is_default: bool,
     ) -> Result<(), Error> {
         let index = self.registrars.len() as u32;

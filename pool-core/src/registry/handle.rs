@@ -14,7 +14,7 @@ use super::hints::Hints;
 use super::index::Index;
 use super::source::{Slot, Tracked};
 use crate::lifecycle::Phase;
-use crate::registrar::{KeyList, Member};
+use crate::registrar::{KeyList, Named};
 use crate::source::{AnySource, Untyped};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicPtr;
@@ -120,7 +120,7 @@ impl Registry {
 
     /// Enters a registrar for the allocations that name it. A registry takes up to 128.
     pub fn add_registrar(&self, name: &str, registrar: impl Registrar) -> Result<(), Error> {
-        let member = Member::new(name, registrar)?;
+        let member = Named::new(name, registrar)?;
         self.0.state.lock().entries.add_registrar(name, &member, false)
     }
 
@@ -131,7 +131,7 @@ impl Registry {
         name: &str,
         registrar: impl Registrar,
     ) -> Result<(), Error> {
-        let member = Member::new(name, registrar)?;
+        let member = Named::new(name, registrar)?;
         self.0.state.lock().entries.add_registrar(name, &member, true)
     }
 

@@ -4,6 +4,7 @@
 
 mod hints;
 mod lists;
+mod removal;
 
 use pinpool_models::registry as model;
 

@@ -5,6 +5,7 @@
 pub mod bsend;
 pub mod cache;
 pub mod endpoint;
+pub mod lists;
 pub mod packets;
 pub mod parts;
 pub mod pool;
