@@ -46,6 +46,8 @@ pub enum ErrorKind {
     NotReady,
     /// Any other failure of a backend. See [`Error::code`].
     Backend,
+    /// A signal's handler ran during a wait that was asked to end for that.
+    Interrupted,
 }
 
 const UNSET: u64 = u64::MAX;

@@ -41,15 +41,28 @@ pub(super) fn wake(word: &AtomicU32) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
 }
 
-/// Sleeps unless the word differs from `value`, and says whether the whole time passed.
-pub(super) fn sleep(word: &AtomicU32, value: u32, timeout: Duration) -> bool {
+/// Why a sleep ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Waking {
+    Woken,
+    TimedOut,
+    /// A handler ran. The kernel never restarts a timed wait after one, even with `SA_RESTART`.
+    Signal,
+}
+
+/// Sleeps unless the word differs from `value`.
+pub(super) fn sleep(word: &AtomicU32, value: u32, timeout: Duration) -> Waking {
     // This call takes two `long`s, whatever the C library's `time_t`.
     let time = [timeout.as_secs().min(1 << 30) as libc::c_long, timeout.subsec_nanos() as _];
     // SAFETY: both pointers are valid.
     let result = unsafe {
         libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, time.as_ptr())
     };
-    result < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::ETIMEDOUT)
+    match (result < 0).then(|| std::io::Error::last_os_error().raw_os_error()).flatten() {
+        Some(libc::ETIMEDOUT) => Waking::TimedOut,
+        Some(libc::EINTR) => Waking::Signal,
+        _ => Waking::Woken,
+    }
 }
 
 /// The time at the kernel's last tick, which takes no system call.

@@ -74,7 +74,6 @@ fn leftovers_are_listed_and_removed_and_foreign_files_never() {
 
     fork(|| std::mem::forget(at(&path).build().unwrap())).join();
     assert_eq!(kind(Region::open_path(&path, NOW)), ErrorKind::PeerGone);
-    assert_eq!(kind(at(&path).build()), ErrorKind::AlreadyExists);
     let [leftover] = &Leftover::list_in(folder.path()).unwrap()[..] else { panic!("not one") };
     assert_eq!((leftover.path(), leftover.size()), (&*path, 1 << 20));
     leftover.remove().unwrap();

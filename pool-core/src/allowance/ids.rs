@@ -29,6 +29,12 @@ impl Allowances {
         Self::one(hash.clamp(2, ANY - 1))
     }
 
+    /// That of one file, known by its device and inode.
+    pub fn of_file(device: u64, inode: u64) -> Self {
+        let hash = (inode ^ device.rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self::one(((hash >> (64 - usize::BITS)) as usize).clamp(2, ANY - 1))
+    }
+
     /// Those of both.
     #[must_use]
     pub fn and(mut self, other: Self) -> Self {

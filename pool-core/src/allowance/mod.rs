@@ -9,6 +9,17 @@ pub use ids::Allowances;
 pub(crate) use ids::MakeWay;
 pub(crate) use neighbours::Membership;
 
+impl Allowances {
+    /// Has every pool and cache of this process that draws on these release what is idle, and says
+    /// whether any did.
+    pub fn release_idle(self) -> bool {
+        // Each round ends at the first that releases something, and other threads may keep freeing.
+        const MOST_ROUNDS: usize = 1024;
+        let outsider = Membership::default();
+        (0..MOST_ROUNDS).take_while(|_| outsider.ask(self, usize::MAX)).count() > 0
+    }
+}
+
 /// With no `std` there is no list of the process's pools and caches.
 #[cfg(not(all(feature = "std", not(loom))))]
 #[allow(unsafe_code)]

@@ -16,6 +16,8 @@ pub(super) struct Config {
     pub(super) ceiling: usize,
     /// That, if it is a limit and the pool is free to choose and replace its mappings.
     pub(super) fill_ceiling: Option<usize>,
+    /// This process's part of a source that others draw on too, and otherwise unlimited.
+    pub(super) share: usize,
     pub(super) largest_block: usize,
     /// The bytes of slabs that all the caches may keep, where they cannot be taken back.
     pub(super) cache_ration: Option<usize>,

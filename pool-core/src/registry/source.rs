@@ -50,6 +50,10 @@ unsafe impl Source for Tracked {
         self.source.allowances()
     }
 
+    fn sharing(&self) -> Option<&dyn crate::source::Sharing> {
+        self.source.sharing()
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         self.index.enter(self.slot, || self.source.acquire(len, align))
     }

@@ -35,6 +35,8 @@ impl Bell {
     pub const ROOM: u32 = 4;
     /// A seat or a link has changed its state.
     pub const ROSTER: u32 = 8;
+    /// Someone has found no room in the region.
+    pub const SHORTAGE: u32 = 16;
 
     pub(super) fn new(word: Word, callers: SharedBytes, signals: Signals) -> Self {
         Self { word, callers, signals }

@@ -22,6 +22,8 @@ pub struct Claims {
     /// A private bit for each chunk, so that no damage to the shared table makes this process
     /// take the same chunk twice.
     mine: TableVec<u32>,
+    /// Where [`claim_next`](Self::claim_next) starts to look.
+    next: usize,
 }
 
 impl Claims {
@@ -32,7 +34,7 @@ impl Claims {
         join: impl FnOnce() -> Result<PeerId, Error>,
     ) -> Result<Self, Error> {
         let mine = TableVec::from_fn(tables, view.chunks().div_ceil(32), |_| 0)?;
-        Ok(Self { me: join()?, mine })
+        Ok(Self { me: join()?, mine, next: 0 })
     }
 
     /// The owner.
@@ -54,9 +56,35 @@ impl Claims {
         align: usize,
         node: u32,
     ) -> Option<SharedBytes> {
+        self.claim_from(view, 0, (len, align), node)
+    }
+
+    /// [`claim`](Self::claim) that goes on where it last ended, so that a burst of small claims
+    /// reads the table once.
+    pub fn claim_next(&mut self, view: &View, len: usize, node: u32) -> Option<SharedBytes> {
+        let start = core::mem::take(&mut self.next);
+        let found = self.claim_from(view, start, (len, 1), node);
+        let found = found.or_else(|| (start > 0).then(|| self.claim(view, len, 1, node))?)?;
+        self.next = view.chunks_of(found).end;
+        Some(found)
+    }
+
+    /// Has the next claim look from the start again, which keeps small claims close together.
+    pub fn rewind(&mut self) {
+        self.next = 0;
+    }
+
+    fn claim_from(
+        &mut self,
+        view: &View,
+        start: usize,
+        (len, align): (usize, usize),
+        node: u32,
+    ) -> Option<SharedBytes> {
         let near = placements(view.bytes()).filter(|run| run.node == node);
-        let near = near.map(|run| run.start as usize..view.chunks().min(run.end as usize));
-        near.chain(core::iter::once(0..view.chunks())).find_map(|among| {
+        let near =
+            near.map(|run| start.max(run.start as usize)..view.chunks().min(run.end as usize));
+        near.chain(core::iter::once(start..view.chunks())).find_map(|among| {
             // A rival's half-made claim may be undone, so a search that met one is repeated.
             for _ in 0..4 {
                 let mut contended = false;
@@ -109,6 +137,7 @@ impl Claims {
 
     /// Frees what [`claim`](Self::claim) gave.
     pub fn release(&mut self, view: &View, bytes: SharedBytes) {
+        self.next = self.next.min(view.chunks_of(bytes).start);
         self.give_back(view, view.chunks_of(bytes));
     }
 
@@ -138,14 +167,21 @@ impl View {
         (0..self.chunks()).filter(|&chunk| self.owner(chunk).load(Relaxed) == FREE).count()
     }
 
+    /// Whether `count` chunks are free. Claims start at the bottom, so this starts at the top.
+    pub(super) fn has_free_chunks(&self, count: usize) -> bool {
+        let free = (0..self.chunks()).rev().filter(|&at| self.owner(at).load(Relaxed) == FREE);
+        free.take(count).count() == count
+    }
+
     pub(super) fn belongs_to(&self, chunk: usize, seat: usize) -> bool {
         let owner = PeerId::from_bits(self.owner(chunk).load(Relaxed));
         owner.seat() == seat && owner.incarnation() != 0
     }
 
     /// Frees the chunks of a seat whose claim lock the caller holds, so no one else changes them.
-    pub(super) fn free_chunks(&self, seat: usize) {
-        for chunk in (0..self.chunks()).filter(|&chunk| self.belongs_to(chunk, seat)) {
+    /// It asks in rising order whether each `is_needed`, and leaves those.
+    pub(super) fn free_chunks(&self, seat: usize, mut is_needed: impl FnMut(usize) -> bool) {
+        for chunk in (0..self.chunks()).filter(|&at| self.belongs_to(at, seat) && !is_needed(at)) {
             self.owner(chunk).store(FREE, Release);
             step("reclaim: chunk");
         }

@@ -23,6 +23,8 @@ const CHECKSUM: usize = 16;
 const FIELDS: usize = 20;
 const FIELDS_END: usize = 128;
 const FIELD_COUNT: usize = (FIELDS_END - FIELDS) / 4;
+/// A count of the claims that have failed.
+pub(super) const SHORTAGES: usize = 128;
 const PLACEMENTS: usize = 256;
 pub(super) const DIRECTORY: usize = 1024;
 

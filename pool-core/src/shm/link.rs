@@ -6,9 +6,9 @@
 use super::errors::Damage;
 use super::ring::{self, CONTROL_LEN, Ends, Reader, Writer};
 use super::seats::{PeerId, Standing};
-use super::shared_bytes::SharedBytes;
+use super::shared_bytes::{SharedBytes, Word};
 use super::step::step;
-use super::view::View;
+use super::view::{OFFERED, View};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 impl View {
@@ -16,6 +16,8 @@ impl View {
     pub fn offer_ring(&self, me: PeerId, peer: PeerId, claimed: SharedBytes) -> Writer {
         let writer = Writer::new(claimed, self.ends(me, peer), peer);
         let (addressee, chunk) = self.offer(me.seat(), peer.seat());
+        let (offered, bit) = self.offered(me.seat(), peer.seat());
+        offered.fetch_or(bit, Relaxed);
         chunk.store(self.chunks_of(claimed).start as u32, Relaxed);
         step("connect: placed");
         // Release: the addressee sees the ring set up.
@@ -53,21 +55,45 @@ impl View {
         }
     }
 
-    /// Whether a survivor has yet to read a message of `gone`, or holds one of its buffers.
-    pub(super) fn is_needed(&self, gone: PeerId) -> bool {
-        self.tenants().any(|(receiver, _)| {
-            let (addressee, chunk) = self.offer(gone.seat(), receiver.seat());
-            addressee.load(Acquire) == receiver.to_bits()
-                && (self.ring_at(chunk.load(Relaxed), gone))
-                    .is_some_and(|ring| !self.is_done(receiver, ring))
+    /// The word and bit, of 64 in all, that `sender` sets before it offers a ring to `receiver`.
+    fn offered(&self, sender: usize, receiver: usize) -> (Word, u32) {
+        (self.record(sender).word(OFFERED + receiver / 32 % 2 * 4), 1 << (receiver % 32))
+    }
+
+    /// The addressee of the offer from `sender` to `receiver`, or 0. In a large region a sender's
+    /// offers lie on a page each, so those that it cannot have made are not read.
+    fn addressee(&self, sender: usize, receiver: usize) -> u32 {
+        let (offered, bit) = self.offered(sender, receiver);
+        let may_have = offered.load(Relaxed) & bit != 0 || !self.keeps_full_record(sender);
+        if may_have { self.offer(sender, receiver).0.load(Acquire) } else { 0 }
+    }
+
+    /// Whether either seat offers the other a ring. Only the tables of `first` are read in bulk.
+    pub(super) fn are_linked(&self, first: usize, second: usize) -> bool {
+        self.offer(second, first).0.load(Relaxed) != 0 || self.addressee(first, second) != 0
+    }
+
+    /// The rings of `gone` that a survivor has yet to read, or has a loan from, by seat.
+    pub(super) fn needed_rings(&self, gone: PeerId) -> impl Iterator<Item = (PeerId, SharedBytes)> {
+        let survivors = self.tenants().filter(|(_, standing)| *standing != Standing::Gone);
+        survivors.filter_map(move |(receiver, _)| {
+            if self.addressee(gone.seat(), receiver.seat()) != receiver.to_bits() {
+                return None;
+            }
+            let ring = self.ring_at(self.offer(gone.seat(), receiver.seat()).1.load(Relaxed), gone);
+            Some((receiver, ring.filter(|&ring| !self.is_done(receiver, ring))?))
         })
     }
 
-    pub(super) fn withdraw_offers(&self, seat: usize) {
+    pub(super) fn is_needed(&self, gone: PeerId) -> bool {
+        self.needed_rings(gone).next().is_some()
+    }
+
+    /// Takes back the offers of a seat whose claim lock the caller holds, to the `chosen` seats.
+    pub(super) fn withdraw_offers(&self, seat: usize, chosen: impl Fn(usize) -> bool) {
         for receiver in 0..self.header().seats {
-            let (addressee, _) = self.offer(seat, receiver);
-            if addressee.load(Relaxed) != 0 {
-                addressee.store(0, Release);
+            if self.addressee(seat, receiver) != 0 && chosen(receiver) {
+                self.offer(seat, receiver).0.store(0, Release);
                 step("reclaim: offer");
             }
         }
@@ -80,6 +106,7 @@ impl View {
     }
 
     fn ends(&self, me: PeerId, peer: PeerId) -> Ends {
-        Ends { me, heap: self.heap(), bell: self.bell(peer.seat()), state: self.state(peer.seat()) }
+        let (bell, state) = (self.bell(peer.seat()), self.state(peer.seat()));
+        Ends { me, heap: self.heap(), chunk_shift: self.header().chunk_size.ilog2(), bell, state }
     }
 }

@@ -26,7 +26,7 @@ fn bell(barrier: bool) -> Bell {
 /// A ring with two slots for 8-byte messages, and the bells that its two ends ring.
 fn ring(seat: u32, to_receiver: Bell, to_sender: Bell) -> (Writer, Reader, SharedBytes) {
     let (ring, heap, state) = (memory(CONTROL_LEN + 48), memory(8), memory(4).word(0));
-    let ends = |bell| Ends { me: PeerId::from_bits(seat), heap, bell, state };
+    let ends = |bell| Ends { me: PeerId::from_bits(seat), heap, chunk_shift: 12, bell, state };
     let writer = Writer::new(ring, ends(to_receiver), PeerId::from_bits(0));
     (writer, Reader::new(ring, ends(to_sender)), heap)
 }

@@ -5,11 +5,30 @@ use alloc::vec::Vec;
 use super::atomic_bytes::AtomicBytes;
 use super::chunks::Claims;
 use super::errors::error;
-use super::seats::{Locks, PeerId};
+use super::seats::{Locks, PeerId, Standing};
 use super::shared_bytes::SharedBytes;
 use super::view::View;
 use crate::lifecycle::Phase;
 use crate::{Error, ErrorKind, SideTables};
+
+/// What an endpoint claims chunks for, which decides how much of the reserve it may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// It has a smaller claim to fall back on. This leaves half, and a failure disturbs no one.
+    Preferred,
+    /// Messages are slower without it. This leaves half.
+    Useful,
+    /// A call fails without it.
+    Essential,
+}
+
+/// The chunks that pools, areas and objects leave free, so that endpoints can still open rings in a
+/// full region. It is a sixteenth of the heap at most, and nothing while no endpoint is open.
+fn reserve(view: &View) -> usize {
+    let (header, open) = (view.header(), view.roster().open);
+    let rings = if open == 0 { 0 } else { open * open + 2 * header.seats };
+    (rings * 8192_usize.div_ceil(header.chunk_size)).min(view.chunks() / 16)
+}
 
 /// What a process privately knows of its seat. No method waits for another process.
 #[derive(Debug)]
@@ -65,7 +84,8 @@ impl<L: Locks> Membership<L> {
         Ok((self.claims.insert(claims), locks))
     }
 
-    /// Claims chunks, on `node` if it can. If there is no room it first takes back what the dead owned.
+    /// Claims chunks, on `node` if it can, and leaves the endpoints' reserve. If there is no room it
+    /// takes back what the dead owned, and failing that asks the living for what is idle.
     pub fn claim(
         &mut self,
         view: &View,
@@ -73,20 +93,58 @@ impl<L: Locks> Membership<L> {
         align: usize,
         node: u32,
     ) -> Result<SharedBytes, Error> {
-        let (claims, locks) = self.seat(view)?;
-        let (me, capacity) = (Some(claims.id()), view.heap().len());
-        let found = claims.claim(view, len, align, node).or_else(|| {
-            view.probe_all(locks, me);
-            view.reclaim(locks, me);
-            claims.claim(view, len, align, node)
-        });
-        found.ok_or_else(|| {
-            error(ErrorKind::Exhausted, "the region has no free run of that length")
-                .with_request(len)
-                .with_limit("its capacity", capacity)
-                .with_usage(capacity - view.free_chunks_count() * view.header().chunk_size)
-                .with_cure("free some, trim the pools, or create a larger region")
-        })
+        let claim = |claims: &mut Claims| claims.claim(view, len, align, node);
+        self.claim_leaving(view, || reserve(view), true, claim).map_err(|it| it.with_request(len))
+    }
+
+    /// [`claim`](Self::claim) for an endpoint.
+    pub(super) fn claim_for(
+        &mut self,
+        view: &View,
+        need: Need,
+        len: usize,
+        node: u32,
+    ) -> Result<SharedBytes, Error> {
+        let left = || if need == Need::Essential { 0 } else { reserve(view) / 2 };
+        let claim = |claims: &mut Claims| claims.claim_next(view, len, node);
+        (self.claim_leaving(view, left, need != Need::Preferred, claim))
+            .map_err(|error| error.with_request(len))
+    }
+
+    fn claim_leaving(
+        &mut self,
+        view: &View,
+        left: impl Fn() -> usize,
+        insists: bool,
+        claim: impl Fn(&mut Claims) -> Option<SharedBytes>,
+    ) -> Result<SharedBytes, Error> {
+        let mut why = "the region has no free run of that length";
+        let mut attempt = |claims: &mut Claims| {
+            let claimed = claim(claims)?;
+            // Counted afterwards, so that rivals cannot take the reserve between them.
+            if view.has_free_chunks(left()) {
+                return Some(claimed);
+            }
+            claims.release(view, claimed);
+            why = "the region's last free chunks are kept for its endpoints' rings";
+            None
+        };
+        if let Some(claimed) = attempt(self.seat(view)?.0) {
+            return Ok(claimed);
+        }
+        if !insists {
+            return Err(error(ErrorKind::Exhausted, why));
+        }
+        self.reclaim_all(view);
+        if let Some(claimed) = attempt(self.seat(view)?.0) {
+            return Ok(claimed);
+        }
+        view.report_shortage();
+        let capacity = view.heap().len();
+        Err(error(ErrorKind::Exhausted, why)
+            .with_limit("its capacity", capacity)
+            .with_usage(capacity - view.free_chunks_count() * view.header().chunk_size)
+            .with_cure("free some, or create a larger region"))
     }
 
     /// Frees what [`claim`](Self::claim) gave, unless a part of it is withheld.
@@ -126,18 +184,50 @@ impl<L: Locks> Membership<L> {
             return Err(error(ErrorKind::AlreadyExists, "this seat has had its endpoint")
                 .with_cure("take another with `Region::reopen`"));
         }
-        let claimed = (len > 0).then(|| self.claim(view, len, 1, node)).transpose()?;
+        let claimed = (len > 0).then(|| self.claim_for(view, Need::Essential, len, node));
+        let claimed = claimed.transpose()?;
         self.has_had_endpoint = true;
         Ok((me, claimed))
     }
 
-    pub(super) fn probe(&self, view: &View, seats: impl Iterator<Item = usize>) {
+    pub(super) fn probe(&mut self, view: &View, seats: impl Iterator<Item = usize>) {
+        self.claims.iter_mut().for_each(Claims::rewind);
         let (Some(locks), mine) = (&self.locks, self.me().map(PeerId::seat)) else { return };
         seats.filter(|&seat| Some(seat) != mine).for_each(|seat| view.probe(locks, seat));
     }
 
     pub(super) fn reclaim(&self, view: &View) -> usize {
         self.locks.as_ref().map_or(0, |locks| view.reclaim(locks, self.me()))
+    }
+
+    /// Frees the seat of a peer that is gone, or else those of its chunks that no one needs.
+    pub(super) fn reclaim_from(&self, view: &View, gone: PeerId) {
+        if let Some(locks) = &self.locks
+            && self.me().is_none_or(|me| me.seat() != gone.seat())
+            && view.tenant(gone.seat()) == Some((gone, Standing::Gone))
+            && !view.reclaim_seat(locks, gone)
+        {
+            view.free_remains(locks, gone, false);
+        }
+    }
+
+    /// Looks for the dead, and frees all of theirs that no one needs. It counts the seats freed.
+    pub fn reclaim_all(&self, view: &View) -> usize {
+        let Some(locks) = &self.locks else { return 0 };
+        view.probe_all(locks, self.me());
+        let freed = view.reclaim(locks, self.me());
+        view.gone_tenants(self.me()).for_each(|gone| view.free_remains(locks, gone, true));
+        freed
+    }
+
+    /// Says that it has a pool or an endpoint, which give back what is idle in a shortage.
+    pub fn promise_answers(&self, view: &View, process: u32) {
+        self.me().into_iter().for_each(|me| view.promise_answers(me, process));
+    }
+
+    /// Says that what was idle has gone back, as of that [count](View::shortages).
+    pub fn answer_shortages(&self, view: &View, shortages: u32) {
+        self.me().into_iter().for_each(|me| view.answer_shortages(me, shortages));
     }
 
     /// Gives up the seat, and returns the locks the first time.

@@ -20,9 +20,13 @@ mod membership;
 mod plain;
 #[cfg(feature = "alloc")]
 mod platform;
+#[cfg(feature = "alloc")]
+mod remains;
 mod ring;
+mod roster;
 mod seats;
 mod shared_bytes;
+mod shortage;
 mod step;
 mod view;
 

@@ -3,11 +3,11 @@
 use core::ops::DerefMut;
 use core::time::Duration;
 
-use super::membership::Membership;
+use super::membership::{Membership, Need};
 use super::seats::Locks;
 use super::shared_bytes::SharedBytes;
 use super::view::View;
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 /// One process's hold on a region. The bytes of its view stay valid for as long as it lives, so
 /// everything that points into them keeps it in an `Arc`.
@@ -42,6 +42,41 @@ pub trait Platform: Send + Sync + 'static {
         self.membership()?.claim(self.view(), len, align, self.node())
     }
 
+    /// [`claim`](Self::claim) for an endpoint.
+    fn claim_for(&self, need: Need, len: usize) -> Result<SharedBytes, Error> {
+        self.membership()?.claim_for(self.view(), need, len, self.node())
+    }
+
+    /// A number that the seats of this process share, and others seldom do. It is not 0.
+    fn process(&self) -> u32 {
+        1
+    }
+
+    /// Has this process's pools release their idle segments, and says whether any went.
+    fn release_idle(&self) -> bool {
+        false
+    }
+
+    /// After a claim has failed, gives the other processes a moment to release what is idle. It says
+    /// whether any has answered.
+    fn wait_for_answers(&self) -> bool {
+        false
+    }
+
+    /// Runs `attempt`, which claims, and while the region is full makes room and runs it again. The
+    /// caller holds no lock.
+    fn with_room<T>(&self, mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+        let mut outcome = attempt();
+        for make_room in [Self::release_idle, Self::wait_for_answers] {
+            if outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::Exhausted)
+                && make_room(self)
+            {
+                outcome = attempt();
+            }
+        }
+        outcome
+    }
+
     /// Frees what [`claim`](Self::claim) gave.
     fn release(&self, bytes: SharedBytes) {
         if let Ok(mut membership) = self.membership() {
@@ -51,7 +86,7 @@ pub trait Platform: Send + Sync + 'static {
 
     /// Asks whether the tenants of `seats` live, and tells everyone of those that do not.
     fn probe(&self, seats: impl Iterator<Item = usize>) {
-        if let Ok(membership) = self.membership() {
+        if let Ok(mut membership) = self.membership() {
             membership.probe(self.view(), seats);
         }
     }

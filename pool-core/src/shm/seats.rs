@@ -6,15 +6,20 @@
 
 use core::fmt;
 
-use super::bell::Bell;
 use super::errors::error;
 use super::step::step;
-use super::view::{CALLERS, CLOSED_BITS, MAX_MESSAGE, View};
+use super::view::{CALLERS, MAX_MESSAGE, ORDERLY_SINCE, View};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::{Error, ErrorKind};
 
 const SEAT_BITS: u32 = 12;
 const SEAT_MASK: u32 = (1 << SEAT_BITS) - 1;
+/// Incarnations run from 1 to this.
+pub(super) const TENURES: u32 = u32::MAX >> SEAT_BITS;
+
+/// A kernel's list of locks is linear. So with more tenants than this, no one probes them all at a
+/// time unless there is cause to, or wakes them all.
+pub(super) const FEW_TENANTS: usize = 64;
 
 /// The low bits of a seat's state word. The high bits are its incarnation.
 const FREE: u32 = 0;
@@ -138,7 +143,9 @@ impl View {
 
     /// Takes the first free seat.
     pub fn join(&self, locks: &impl Locks) -> Result<PeerId, Error> {
-        self.probe_all(locks, None);
+        if self.should_probe_all(locks) {
+            self.probe_all(locks, None);
+        }
         self.reclaim(locks, None);
         for seat in 0..self.header().seats {
             if self.tenant(seat).is_some() || !locks.try_lock(claim_byte(seat))? {
@@ -149,11 +156,11 @@ impl View {
             let alive = (word & SEAT_MASK == FREE).then(|| locks.try_lock(life_byte(seat)));
             if let Some(Ok(true)) = alive {
                 step("join: alive");
-                let incarnation = (word >> SEAT_BITS) % (u32::MAX >> SEAT_BITS) + 1;
+                let incarnation = (word >> SEAT_BITS) % TENURES + 1;
                 let me = PeerId(incarnation << SEAT_BITS | seat as u32);
-                self.record(seat).word(CLOSED_BITS).fetch_and(!closed_bit(me), Relaxed);
+                self.begin_tenure(PeerId(word & !SEAT_MASK | seat as u32), me);
                 // A later release may give these words a meaning, and takes 0 for "not known".
-                let spare = (CLOSED_BITS + 4..CALLERS).step_by(4);
+                let spare = (ORDERLY_SINCE + 4..CALLERS).step_by(4);
                 spare.for_each(|at| self.record(seat).word(at).store(0, Relaxed));
                 self.state(seat).store(me.in_state(JOINED), Release);
                 step("join: seated");
@@ -167,10 +174,21 @@ impl View {
             .with_cure("create it with more, or let survivors finish with what the dead sent"))
     }
 
+    /// Whether a newcomer looks for the dead in every seat: if that is cheap, if it needs one of
+    /// their seats, or if a sample of them holds one.
+    fn should_probe_all(&self, locks: &impl Locks) -> bool {
+        let taken = self.roster().taken;
+        taken <= FEW_TENANTS
+            || taken == self.header().seats
+            || (self.tenants().step_by(taken / 8))
+                .any(|(peer, is)| is != Standing::Gone && !locks.is_locked(life_byte(peer.seat())))
+    }
+
     /// Lets peers send to `me`, up to `max_message` bytes at a time.
     pub fn open(&self, me: PeerId, max_message: u32) {
         self.bell(me.seat()).answer(|_| ());
         self.record(me.seat()).word(MAX_MESSAGE).store(max_message, Relaxed);
+        self.note_opened(me);
         self.state(me.seat()).store(me.in_state(OPEN), Release);
         step("join: open");
         self.announce(me);
@@ -183,16 +201,10 @@ impl View {
 
     /// Ends the endpoint of `me`.
     pub fn close(&self, me: PeerId) {
-        self.record(me.seat()).word(CLOSED_BITS).fetch_or(closed_bit(me), Relaxed);
+        self.note_closed(me);
         self.state(me.seat()).store(me.in_state(CLOSED), Release);
         step("leave: closed");
         self.announce(me);
-    }
-
-    /// Whether a peer that is no longer open closed its endpoint itself. A seat remembers this for
-    /// its last 32 tenures.
-    pub fn closed_itself(&self, peer: PeerId) -> bool {
-        self.record(peer.seat()).word(CLOSED_BITS).load(Relaxed) & closed_bit(peer) != 0
     }
 
     /// Gives the seat up. What it owns comes back as soon as no one needs it.
@@ -229,39 +241,41 @@ impl View {
     /// Frees each seat whose tenant is gone and no longer needed, and counts them. Every step can
     /// be repeated, so another process finishes the work if this one dies.
     pub fn reclaim(&self, locks: &impl Locks, me: Option<PeerId>) -> usize {
-        let mut freed = 0;
-        for (gone, standing) in self.tenants() {
-            let seat = gone.seat();
-            if standing != Standing::Gone
-                || Some(seat) == me.map(PeerId::seat)
-                || self.is_needed(gone)
-                || !locks.try_lock(claim_byte(seat)).unwrap_or(false)
-            {
-                continue;
-            }
-            step("reclaim: locked");
-            if self.tenant(seat) == Some((gone, Standing::Gone)) {
-                self.withdraw_offers(seat);
-                self.keep_areas(seat);
-                self.free_chunks(seat);
-                self.state(seat).store(gone.in_state(FREE), Release);
-                step("reclaim: freed");
-                freed += 1;
-            }
-            locks.unlock(claim_byte(seat));
-        }
-        freed
+        self.gone_tenants(me).filter(|&gone| self.reclaim_seat(locks, gone)).count()
     }
 
-    fn announce(&self, changed: PeerId) {
-        for (peer, standing) in self.tenants() {
-            if standing == Standing::Open && peer.seat() != changed.seat() {
-                self.bell(peer.seat()).ring(Bell::ROSTER);
-            }
-        }
+    /// The tenants that are gone, apart from one in the seat of `me`, which is damage.
+    pub(super) fn gone_tenants(&self, me: Option<PeerId>) -> impl Iterator<Item = PeerId> {
+        let others = self.tenants().filter(move |(it, _)| Some(it.seat()) != me.map(PeerId::seat));
+        others.filter_map(|(peer, is)| (is == Standing::Gone).then_some(peer))
     }
-}
 
-fn closed_bit(peer: PeerId) -> u32 {
-    1 << (peer.incarnation() % 32)
+    pub(super) fn reclaim_seat(&self, locks: &impl Locks, gone: PeerId) -> bool {
+        let seat = gone.seat();
+        let free = || {
+            self.withdraw_offers(seat, |_| true);
+            self.keep_areas(seat);
+            self.free_chunks(seat, |_| false);
+            self.state(seat).store(gone.in_state(FREE), Release);
+            step("reclaim: freed");
+        };
+        !self.is_needed(gone) && self.with_claim_lock(locks, gone, free)
+    }
+
+    /// Runs `work` under the claim lock of a seat that `gone` still has, and says whether it did.
+    pub(super) fn with_claim_lock(
+        &self,
+        locks: &impl Locks,
+        gone: PeerId,
+        work: impl FnOnce(),
+    ) -> bool {
+        let is_there = || self.tenant(gone.seat()) == Some((gone, Standing::Gone));
+        if !is_there() || !locks.try_lock(claim_byte(gone.seat())).unwrap_or(false) {
+            return false;
+        }
+        step("reclaim: locked");
+        let has_run = is_there().then(work).is_some();
+        locks.unlock(claim_byte(gone.seat()));
+        has_run
+    }
 }

@@ -9,6 +9,12 @@ use crate::{Error, ErrorKind};
 /// A seat's record holds its bell, then these words, then the bell's bitmap of callers.
 pub(super) const MAX_MESSAGE: usize = 128;
 pub(super) const CLOSED_BITS: usize = 132;
+/// These are 0 for a tenant of the first release. See `roster`, `shortage` and `link`.
+pub(super) const ORDERLY_SINCE: usize = 136;
+pub(super) const HAS_OPENED: usize = 140;
+pub(super) const PROCESS: usize = 144;
+pub(super) const ANSWERED: usize = 148;
+pub(super) const OFFERED: usize = 152;
 pub(super) const CALLERS: usize = 256;
 
 /// One process's view of a region.

@@ -3,6 +3,7 @@
 
 use core::any::TypeId;
 
+use super::sharing::Sharing;
 use crate::{Allowances, Device, Error, Memory, Segment};
 
 /// Gives and takes back segments. It is never called under a pool's lock, and may block.
@@ -40,6 +41,12 @@ pub unsafe trait Source: Send + Sync + 'static {
     #[doc(hidden)]
     fn allowances(&self) -> Allowances {
         Allowances::default()
+    }
+
+    /// Its users in other processes, if it has any.
+    #[doc(hidden)]
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        None
     }
 
     /// Gives a segment that holds `len` bytes at a multiple of `align`, a power of two. It may be
@@ -84,6 +91,10 @@ unsafe impl<S: Source + ?Sized> Source for alloc::sync::Arc<S> {
         (**self).allowances().and(Allowances::of(&**self))
     }
 
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        (**self).sharing()
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         (**self).acquire(len, align)
     }
@@ -126,6 +137,10 @@ unsafe impl<S: Source> Source for Untyped<S> {
 
     fn allowances(&self) -> Allowances {
         self.0.allowances()
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.0.sharing()
     }
 
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {

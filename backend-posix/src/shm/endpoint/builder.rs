@@ -22,16 +22,17 @@ impl<M> Endpoint<M> {
     /// Starts an endpoint in the seat of `region`.
     pub fn builder(region: &Region<M>) -> EndpointBuilder<M> {
         let (spin, latency) = (Duration::from_micros(20), Duration::from_nanos(100));
-        let options = Options { spin, latency, priority: 100 };
+        let options = Options { spin, is_interruptible: false, latency, priority: 100 };
         EndpointBuilder { region: region.clone(), settings: Settings::default(), options }
     }
 }
 
 impl<M> EndpointBuilder<M> {
     /// The size of the ring to each peer that this endpoint sends to, from 4 KiB to 256 MiB, and
-    /// rounded up to whole chunks. The default is 32 KiB, which holds about 500 short messages.
+    /// rounded up to whole chunks. The default is 32 KiB, which holds about 500 short messages. It
+    /// falls as far as 4 KiB where rings between all open endpoints would fill an eighth of the region.
     pub fn ring_size(mut self, bytes: usize) -> Self {
-        self.settings.ring_size = bytes;
+        (self.settings.ring_size, self.settings.fitted.ring_size) = (bytes, false);
         self
     }
 
@@ -61,9 +62,10 @@ impl<M> EndpointBuilder<M> {
         self
     }
 
-    /// How many eager fragments to claim at once. The default is 8.
+    /// How many eager fragments to claim at once. The default is 8, or fewer if the region is full
+    /// or small for its seats.
     pub fn initial_fragments(mut self, count: usize) -> Self {
-        self.settings.initial_fragments = count;
+        (self.settings.initial_fragments, self.settings.fitted.initial_fragments) = (count, false);
         self
     }
 
@@ -73,10 +75,14 @@ impl<M> EndpointBuilder<M> {
         self
     }
 
-    /// The most fragments of each size. The default is 128. One peer gets a quarter at most, and
-    /// when none can be had messages travel through the ring in pieces.
+    /// The most fragments of each size. The default is 128, of which sends use fewer where the region
+    /// is small for its open endpoints. When none can be had, messages travel through the ring in
+    /// pieces.
+    ///
+    /// Copies to one peer take a quarter at most. An eighth is kept from all peers, so that those who
+    /// do not read cannot make [`fragment`](super::Sender::fragment) fail.
     pub fn max_fragments(mut self, count: usize) -> Self {
-        self.settings.max_fragments = count;
+        (self.settings.max_fragments, self.settings.fitted.max_fragments) = (count, false);
         self
     }
 
@@ -97,6 +103,28 @@ impl<M> EndpointBuilder<M> {
     /// takes one message of any length.
     pub fn max_pending_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_pending_bytes = bytes;
+        self
+    }
+
+    /// How many bytes of incoming messages [`send_blocking`](Endpoint::send_blocking) and
+    /// [`flush`](Endpoint::flush) may copy into private memory while they wait. The last message may
+    /// pass it. The default is [`max_message`](Self::max_message), and at least 16 MiB.
+    ///
+    /// Two peers that send each other more than this before either receives wait until their
+    /// timeouts. The last quarter is only for the peer that `send_blocking` waits for.
+    pub fn max_set_aside(mut self, bytes: usize) -> Self {
+        self.settings.max_set_aside = Some(bytes);
+        self
+    }
+
+    /// Whether [`wait`](Endpoint::wait), [`flush`](Endpoint::flush) and
+    /// [`send_blocking`](Endpoint::send_blocking) fail with
+    /// [`Interrupted`](pinpool_core::ErrorKind::Interrupted) when a signal's handler runs on their
+    /// thread, whatever its `SA_RESTART`. By default they go on waiting.
+    ///
+    /// As with a system call, that is only while they sleep, and not while they spin or run callbacks.
+    pub fn interruptible(mut self, is_interruptible: bool) -> Self {
+        self.options.is_interruptible = is_interruptible;
         self
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use pinpool_core::bsend::SendBuffer;
 use pinpool_core::shm::PeerId;
-use pinpool_core::shm::protocol::{self, Counts, Interest, MAX_LOANS, Settings};
+use pinpool_core::shm::protocol::{self, Interest, MAX_LOANS, Settings};
 use pinpool_core::{Error, Shared};
 
 use super::info::{EndpointInfo, EndpointStats, Options};
@@ -121,7 +121,8 @@ impl<M> Endpoint<M> {
     /// A message whose tag has no callback waits for [`recv`](Self::recv), and so do its sender's
     /// later ones. This never blocks, and takes at most about a ring's worth from each peer. It
     /// calls the OS only to wake a sleeping peer, to stop polling idle ones, and to probe for dead
-    /// ones. It allocates only for long messages and new peers.
+    /// ones. It allocates only for long messages and new peers. If someone has found the region
+    /// full, it has this process's pools release their idle segments, which calls their registrars.
     #[inline]
     pub fn progress(&mut self) -> usize {
         self.inner.progress()
@@ -173,9 +174,16 @@ impl<M> Endpoint<M> {
     /// Counts what it holds, in time proportional to the number of seats.
     #[inline]
     pub fn stats(&self) -> EndpointStats {
-        let Counts { rings_out, rings_in, rings_polled, fragments, pending, loans_out } =
-            self.inner.counts();
-        EndpointStats { rings_out, rings_in, rings_polled, fragments, pending, loans_out }
+        let counts = self.inner.counts();
+        EndpointStats {
+            rings_out: counts.rings_out,
+            rings_in: counts.rings_in,
+            rings_polled: counts.rings_polled,
+            fragments: counts.fragments,
+            pending: counts.pending,
+            loans_out: counts.loans_out,
+            set_aside_bytes: counts.set_aside_bytes,
+        }
     }
 
     /// Sends `parts`, end to end, with `buffer` in place of the bounded pending queue. They may be
@@ -214,11 +222,12 @@ impl<M> Endpoint<M> {
     /// It ends for a message, a completion, room for a send that was refused or queued, and a peer
     /// that joins, leaves or dies. It runs no callback, so follow it with
     /// [`progress`](Self::progress) or [`recv`](Self::recv). It polls for the
-    /// [spin time](super::EndpointBuilder::spin), and then sleeps.
+    /// [spin time](super::EndpointBuilder::spin), and then sleeps. A signal ends it only if the
+    /// endpoint is [`interruptible`](super::EndpointBuilder::interruptible).
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
         self.inner.require_usable()?;
-        Ok(wait::for_work(&mut self.inner, self.options.spin, timeout))
+        wait::for_work(&mut self.inner, &self.options, timeout)
     }
 
     /// A descriptor for epoll or an async runtime. Once [armed](Self::arm), it becomes readable when
@@ -245,13 +254,13 @@ impl<M> Endpoint<M> {
     /// messages aside as [`send_blocking`](Self::send_blocking) does.
     #[inline]
     pub fn flush(&mut self, timeout: Duration) -> Result<(), Error> {
-        self.inner.flush(wait::while_blocked(self.options.spin, timeout, "sends are still pending"))
+        self.inner.flush(wait::while_blocked(&self.options, timeout, "sends are still pending"))
     }
 
     /// Sends `bytes` straight from the slice, and blocks until they are all in shared memory. It
     /// makes [`progress`](Self::progress) meanwhile, and sets aside up to
-    /// [`max_message`](super::EndpointBuilder::max_message) bytes of messages for [`recv`](Self::recv),
-    /// so two peers can do this to each other.
+    /// [`max_set_aside`](super::EndpointBuilder::max_set_aside) bytes of messages for
+    /// [`recv`](Self::recv), so two peers can do this to each other.
     ///
     /// This is the fastest way to send a long message, since nothing is copied into the queue. After
     /// [`TimedOut`](pinpool_core::ErrorKind::TimedOut), as after any error, the peer gets none of it.
@@ -264,7 +273,7 @@ impl<M> Endpoint<M> {
         timeout: Duration,
     ) -> Result<(), Error> {
         let wait =
-            wait::while_blocked(self.options.spin, timeout, "the peer has not taken the message");
+            wait::while_blocked(&self.options, timeout, "the peer has not taken the message");
         self.inner.send_blocking(peer, tag, bytes, wait)
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
     pub(super) spin: Duration,
+    pub(super) is_interruptible: bool,
     pub(super) latency: Duration,
     pub(super) priority: i32,
 }
@@ -48,4 +49,7 @@ pub struct EndpointStats {
     pub pending: usize,
     /// Its buffers that peers have on loan.
     pub loans_out: usize,
+    /// The private memory that holds messages [set aside](super::EndpointBuilder::max_set_aside).
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub set_aside_bytes: usize,
 }

@@ -73,9 +73,23 @@ macro_rules! deref_if_trusted {
                 unsafe { std::slice::from_raw_parts(self.as_ptr(), self.inner.bytes().len()) }
             }
         }
+
+        impl AsRef<[u8]> for $type {
+            #[inline]
+            fn as_ref(&self) -> &[u8] {
+                self
+            }
+        }
     };
     (mut $type:ty) => {
         deref_if_trusted!($type);
+
+        impl AsMut<[u8]> for $type {
+            #[inline]
+            fn as_mut(&mut self) -> &mut [u8] {
+                self
+            }
+        }
 
         impl std::ops::DerefMut for $type {
             #[inline]

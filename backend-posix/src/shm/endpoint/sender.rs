@@ -95,7 +95,8 @@ impl<M> Sender<M> {
         self.inner.gather(header, parts).map(Fragment::new)
     }
 
-    /// Sends one of this endpoint's fragments with no copy, or queues it.
+    /// Sends one of this endpoint's fragments with no copy. If the peer is behind, or peers hold all
+    /// the other fragments, it is copied as by [`send`](Self::send), and is free again at once.
     #[inline]
     pub fn send_fragment(
         &mut self,

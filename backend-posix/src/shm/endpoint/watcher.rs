@@ -16,7 +16,7 @@ use pinpool_core::shm::protocol::{Bell, ForkGuard, Platform};
 use super::wait::CoreEndpoint;
 use crate::os::{self, Process};
 use crate::shm::region::Attachment;
-use crate::shm::sys::{self, os_error};
+use crate::shm::sys::{self, Waking, os_error};
 
 /// A thread that sleeps on a bell until it is told to stop.
 #[derive(Debug)]
@@ -108,7 +108,7 @@ impl Watcher {
                 let is_due = if value & Bell::ASLEEP != 0 && value != Bell::ASLEEP {
                     word.compare_exchange(value, value & !Bell::ASLEEP, AcqRel, Relaxed).is_ok()
                 } else {
-                    sys::sleep(word, value, interval)
+                    sys::sleep(word, value, interval) == Waking::TimedOut
                 };
                 if is_due {
                     signal(&event);

@@ -92,7 +92,9 @@ impl<M> Region<M> {
         let (platform, view) = (self.attachment(), self.attachment().view());
         let bytes = match view.find_area(name.as_bytes())? {
             Some(found) => found,
-            None => platform.membership()?.add_area(view, name.as_bytes(), len, platform.node())?,
+            None => platform.with_room(|| {
+                platform.membership()?.add_area(view, name.as_bytes(), len, platform.node())
+            })?,
         };
         if bytes.place().len() != len {
             return Err(error(ErrorKind::AlreadyExists, "the area has another length")

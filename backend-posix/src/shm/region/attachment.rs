@@ -8,11 +8,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use pinpool_core::shm::protocol::{ForkGuard as _, Membership, Platform, View, error, inherited};
-use pinpool_core::{Error, ErrorKind, Fallbacks};
+use pinpool_core::source::Sharing;
+use pinpool_core::{Allowances, Error, ErrorKind, Fallbacks};
 
-use super::files;
+use super::answers::SlowPeers;
 use super::locks::{LockFile, is_at};
 use super::mapping::Mapping;
+use super::{files, storage};
 use crate::shm::sys::{self, ForkGuard, os_error};
 
 /// Everything that points into the mapping holds one of these in an `Arc`.
@@ -25,6 +27,9 @@ pub(in crate::shm) struct Attachment {
     fallbacks: Fallbacks,
     mapping: Mapping,
     membership: Mutex<Membership<LockFile>>,
+    /// The same for every seat in the region, so that this process's pools make way for each other.
+    allowances: Allowances,
+    slow_peers: SlowPeers,
 }
 
 impl Attachment {
@@ -36,7 +41,18 @@ impl Attachment {
         path: Option<PathBuf>,
     ) -> Self {
         let (fork_guard, membership) = (ForkGuard::current(), Mutex::new(Membership::new(locks)));
-        Self { view, fork_guard, file, path, fallbacks: Fallbacks::empty(), mapping, membership }
+        let identity = file.metadata().map_or((0, 0), |it| (it.dev(), it.ino()));
+        Self {
+            view,
+            fork_guard,
+            file,
+            path,
+            fallbacks: Fallbacks::empty(),
+            mapping,
+            membership,
+            allowances: Allowances::of_file(identity.0, identity.1),
+            slow_peers: SlowPeers::default(),
+        }
     }
 
     pub(super) fn with_fallbacks(mut self, fallbacks: Fallbacks) -> Self {
@@ -51,7 +67,7 @@ impl Attachment {
         let locks = LockFile::new(&file)?;
         if by_path && !header.persist && !locks.is_open_elsewhere() {
             return Err(error(ErrorKind::PeerGone, "the region's processes have all ended")
-                .with_cure("remove it with `pinpool clean`, and create it again"));
+                .with_cure("create it again, or remove it with `pinpool clean`"));
         }
         // The last to leave removes the file under a lock that keeps us out.
         if !locks.arrive()? || by_path && !path.as_ref().is_some_and(|path| is_at(&file, path)) {
@@ -65,7 +81,7 @@ impl Attachment {
             .map_err(|_| error(ErrorKind::Corrupt, "the region's tables do not fit in it"))?;
         // A copy of a stored region may have holes.
         if file.metadata().is_ok_and(|metadata| metadata.blocks() < header.size / 512)
-            && let Err(cause) = files::reserve(&file, header.size)
+            && let Err(cause) = storage::reserve(&file, 0..header.size)
             && cause.raw_os_error() != Some(libc::EOPNOTSUPP)
         {
             return Err(failed("cannot reserve the region", cause));
@@ -87,6 +103,10 @@ impl Attachment {
 
     pub(super) fn mapping(&self) -> &Mapping {
         &self.mapping
+    }
+
+    pub(super) fn allowances(&self) -> Allowances {
+        self.allowances
     }
 
     /// Gives up the seat, and removes the file if no one else has it open.
@@ -148,6 +168,40 @@ impl Platform for Attachment {
 
     fn node(&self) -> u32 {
         sys::current_node()
+    }
+
+    /// Processes in two PID namespaces may have the same, and then do not wait for each other.
+    fn process(&self) -> u32 {
+        std::process::id()
+    }
+
+    fn release_idle(&self) -> bool {
+        self.allowances.release_idle()
+    }
+
+    fn wait_for_answers(&self) -> bool {
+        // Whoever waits has given back all that it can.
+        self.slow_peers.wait(&self.view, self.process(), || self.answer(self.shortages()))
+    }
+}
+
+impl Sharing for Attachment {
+    fn share(&self) -> usize {
+        self.view.heap().len() / self.view.header().seats
+    }
+
+    fn shortages(&self) -> u32 {
+        self.view.shortages()
+    }
+
+    fn answer(&self, shortages: u32) {
+        if let Ok(membership) = self.membership() {
+            membership.answer_shortages(&self.view, shortages);
+        }
+    }
+
+    fn wait_for_answers(&self) -> bool {
+        Platform::wait_for_answers(self)
     }
 }
 

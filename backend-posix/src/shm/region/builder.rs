@@ -13,8 +13,10 @@ use pinpool_core::{Error, ErrorKind, Fallbacks};
 use super::attachment::Attachment;
 use super::files::{self, Draft};
 use super::handle::Region;
+use super::leftovers;
 use super::locks::{LockFile, is_at};
 use super::mapping::{Mapping, page_size_of};
+use super::storage::{self, Prefault};
 use crate::shm::sys::{self, os_error};
 use crate::{HugePageSize, HugePages, Numa, memory, os};
 
@@ -56,7 +58,8 @@ impl RegionBuilder {
     }
 
     /// The unit in which processes claim space, a power of two from 4 KiB to 1 GiB. The default is
-    /// the least that makes at most 65,536 chunks.
+    /// the least that makes at most 65,536 chunks. A ring takes whole chunks, so with over 128 seats
+    /// that bound is four for each pair of them, up to 1,048,576.
     pub fn chunk_size(self, bytes: usize) -> Self {
         Self { chunk_size: Some(bytes), ..self }
     }
@@ -93,27 +96,64 @@ impl RegionBuilder {
 
     /// Creates the region and reserves all its space, which takes time in proportion to its size.
     ///
-    /// A file is made with mode 0600, and appears at its path only once it is whole. Whatever is
-    /// there already is left alone, with [`AlreadyExists`](ErrorKind::AlreadyExists).
+    /// A file is made with mode 0600, and appears at its path only once it is whole. It replaces a
+    /// [`Leftover`](super::Leftover). Whatever else is there is left alone, with
+    /// [`AlreadyExists`](ErrorKind::AlreadyExists): a region that any process has open, a persistent
+    /// one, or another file.
     pub fn build(self) -> Result<Region, Error> {
+        self.build_with(None::<Prefault<fn(usize)>>)
+    }
+
+    /// [`build`](Self::build) that also faults every page in, on up to `threads` threads. In memory
+    /// the two are one pass, which is faster than [`Region::prefault`] after `build`.
+    ///
+    /// `progress` gets the bytes that are ready after each step of 16 MiB or one huge page, from one
+    /// thread at a time. It starts again from the first step if preferred huge pages run out.
+    ///
+    /// ```
+    /// # use pinpool_posix::shm::Region;
+    /// let size = 32 << 20;
+    /// let report = |ready| println!("{}%", 100 * ready as u64 / size as u64);
+    /// let region = Region::builder(size).build_prefaulted(2, report)?;
+    /// # Ok::<(), pinpool_core::Error>(())
+    /// ```
+    pub fn build_prefaulted(
+        self,
+        threads: usize,
+        progress: impl FnMut(usize) + Send,
+    ) -> Result<Region, Error> {
+        self.build_with(Some(Prefault::new(threads, progress)?))
+    }
+
+    fn build_with(
+        self,
+        mut prefault: Option<Prefault<impl FnMut(usize) + Send>>,
+    ) -> Result<Region, Error> {
         let path = self.path.clone().transpose()?;
         self.check(path.is_some())?;
         let path = path.as_deref();
+        // This comes first, since the new region may need the leftover's room.
+        if let Some(path) = path
+            && leftovers::remove_at(path).is_ok()
+        {
+            event!(info, "removed the leftover region at {path:?}");
+        }
+        let mut create = |page, insist| self.create(path, page, insist, prefault.as_mut());
         let reserved = |size| match size {
             HugePageSize::Size2MiB => Some(2 << 20),
             HugePageSize::Size1GiB => Some(1 << 30),
             _ => None,
         };
         let attachment = match self.huge_pages {
-            HugePages::Require(size) => self.create(path, reserved(size), true),
+            HugePages::Require(size) => create(reserved(size), true),
             HugePages::Prefer(size) => {
                 // Gigabyte pages may enlarge the region by an eighth at most.
                 let fits = self.size.wrapping_neg() % (1 << 30) <= self.size / 8;
                 let pages = [reserved(size).filter(|_| fits), reserved(size).map(|_| 2 << 20)];
-                let huge = pages.into_iter().flatten().map(|at| self.create(path, Some(at), true));
-                huge.flatten().next().map_or_else(|| self.create(path, None, false), Ok)
+                let huge = pages.into_iter().flatten().find_map(|at| create(Some(at), true).ok());
+                huge.map_or_else(|| create(None, false), Ok)
             }
-            _ => self.create(path, None, false),
+            _ => create(None, false),
         };
         let attachment = attachment.map_err(|error| match path {
             Some(path) => error.with_detail(path.display()),
@@ -156,7 +196,8 @@ impl RegionBuilder {
     }
 
     fn header(&self, size: usize) -> Header {
-        let fitting = size.div_ceil(1 << 16).next_power_of_two().clamp(4096, 1 << 30);
+        let most_chunks = self.seats.saturating_pow(2).saturating_mul(4).clamp(1 << 16, 1 << 20);
+        let fitting = size.div_ceil(most_chunks).next_power_of_two().clamp(4096, 1 << 30);
         let chunk_size = self.chunk_size.unwrap_or(fitting);
         Header { size: size as u64, chunk_size, seats: self.seats, persist: self.persist }
     }
@@ -167,6 +208,7 @@ impl RegionBuilder {
         path: Option<&Path>,
         huge_page: Option<usize>,
         insist: bool,
+        prefault: Option<&mut Prefault<impl FnMut(usize) + Send>>,
     ) -> Result<Attachment, Error> {
         let (file, draft) = match path {
             Some(path) => Draft::new(path).map(|(file, draft)| (file, Some(draft))),
@@ -198,7 +240,7 @@ impl RegionBuilder {
         let header = self.header(size);
         let view = View::new(mapping.bytes(), header, sys::signals())?;
         let placements = self.place(&view, page)?;
-        let fallbacks = self.reserve(&file, &mapping, insist).map_err(no_room)?;
+        let fallbacks = self.reserve(&file, &mapping, insist, prefault).map_err(no_room)?;
         if insist && !fallbacks.is_empty() {
             return Err(error(ErrorKind::Unsupported, "transparent huge pages cannot be had")
                 .with_cure("see /sys/kernel/mm/transparent_hugepage/shmem_enabled"));
@@ -239,30 +281,39 @@ impl RegionBuilder {
     }
 
     /// Gives every page its storage, now that it has its node.
-    fn reserve(&self, file: &File, mapping: &Mapping, insist: bool) -> io::Result<Fallbacks> {
+    fn reserve(
+        &self,
+        file: &File,
+        mapping: &Mapping,
+        insist: bool,
+        prefault: Option<&mut Prefault<impl FnMut(usize) + Send>>,
+    ) -> io::Result<Fallbacks> {
         const MADV_COLLAPSE: i32 = 25;
         let (bytes, page) = (mapping.bytes(), mapping.page_size());
         let populate = || memory::populate(bytes.as_ptr().as_ptr(), bytes.len(), page, 1);
         if page > os::page_size() {
             // Huge pages take their node from the mapping, so they are reserved through it.
-            return populate().map(|()| Fallbacks::empty());
+            let populated = prefault.map_or_else(populate, |it| it.run(file, mapping));
+            return populated.map(|()| Fallbacks::empty());
         }
-        files::reserve_new(file, bytes.len() as u64)?;
-        let transparent = HugePages::Prefer(HugePageSize::Transparent);
-        let collapsed = || {
+        storage::require_room(file, bytes.len() as u64)?;
+        // `fallocate` holds the file's lock, whereas faults run side by side.
+        if prefault.is_none() || !storage::is_in_memory(file) {
+            storage::reserve_new(file, bytes.len() as u64)?;
+        }
+        let may_collapse =
+            insist || self.huge_pages == HugePages::Prefer(HugePageSize::Transparent);
+        // Advice fails only on a kernel that has no transparent huge pages.
+        if self.huge_pages == HugePages::Off {
+            let _ = mapping.advise(libc::MADV_NOHUGEPAGE);
+        } else if may_collapse {
             let _ = mapping.advise(libc::MADV_HUGEPAGE);
-            populate().and_then(|()| mapping.advise(MADV_COLLAPSE)).is_ok()
-        };
-        Ok(match self.huge_pages {
-            HugePages::Off => {
-                // It fails only on a kernel that has no transparent huge pages.
-                let _ = mapping.advise(libc::MADV_NOHUGEPAGE);
-                Fallbacks::empty()
-            }
-            pages if (insist || pages == transparent) && collapsed() => Fallbacks::empty(),
-            HugePages::Prefer(_) | HugePages::Require(_) => Fallbacks::SMALL_PAGES,
-            _ => Fallbacks::empty(),
-        })
+        }
+        prefault.map_or(Ok(()), |it| it.run(file, mapping))?;
+        let collapsed = || populate().and_then(|()| mapping.advise(MADV_COLLAPSE)).is_ok();
+        let wants_huge = matches!(self.huge_pages, HugePages::Prefer(_) | HugePages::Require(_));
+        let fell_back = wants_huge && !(may_collapse && collapsed());
+        Ok(if fell_back { Fallbacks::SMALL_PAGES } else { Fallbacks::empty() })
     }
 }
 
@@ -270,7 +321,7 @@ fn creation_error(cause: &io::Error) -> Error {
     let error = os_error("cannot create the region", cause);
     match error.kind() {
         ErrorKind::AlreadyExists => {
-            error.with_cure("choose another name, or remove a leftover with `pinpool clean`")
+            error.with_cure("choose another name, or if that is a region open it instead")
         }
         _ => error,
     }
@@ -282,10 +333,12 @@ fn shortage(size: usize, is_huge: bool, has_path: bool, cause: &io::Error) -> Er
         libc::ENOMEM | libc::ENOSPC | libc::EFAULT if is_huge => {
             ("too few huge pages are free for the region", "raise nr_hugepages, on each bound node")
         }
-        libc::ENOSPC | libc::EDQUOT | libc::EFBIG if has_path => {
+        libc::ENOSPC | libc::EDQUOT | libc::EFBIG | libc::EFAULT if has_path => {
             ("the file system has no room for the region", "free some, or enlarge the file system")
         }
-        libc::ENOSPC | libc::ENOMEM => ("there is no memory for the region", "make it smaller"),
+        libc::ENOSPC | libc::ENOMEM | libc::EFAULT => {
+            ("there is no memory for the region", "make it smaller")
+        }
         _ => return os_error("cannot reserve the region", cause).with_request(size),
     };
     error(ErrorKind::Exhausted, what).with_os_code(code).with_request(size).with_cure(cure)

@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
@@ -92,28 +92,6 @@ impl Drop for Draft {
         if let Some(path) = &self.temporary {
             let _ = fs::remove_file(path);
         }
-    }
-}
-
-/// Gives the first `len` bytes their storage, and keeps what they hold.
-pub(super) fn reserve(file: &File, len: u64) -> io::Result<()> {
-    loop {
-        // SAFETY: the call takes no pointer.
-        match os::check(unsafe { libc::fallocate64(file.as_raw_fd(), 0, 0, len as i64) }) {
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            outcome => return outcome,
-        }
-    }
-}
-
-/// [`reserve`] for a new file, on any file system.
-pub(super) fn reserve_new(mut file: &File, len: u64) -> io::Result<()> {
-    match reserve(file, len) {
-        Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-            io::copy(&mut io::Read::take(io::repeat(0), len), &mut file)?;
-            file.flush().and_then(|()| file.sync_data())
-        }
-        outcome => outcome,
     }
 }
 

@@ -11,12 +11,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pinpool_core::shm::protocol::{Platform, SharedBytes, Standing, error};
+use pinpool_core::source::Sharing;
 use pinpool_core::{
-    Error, ErrorKind, Fallbacks, Host, Memory, MemoryKind, Segment, Shared, Source,
+    Allowances, Error, ErrorKind, Fallbacks, Host, Memory, MemoryKind, Segment, Shared, Source,
 };
 
 use super::attachment::Attachment;
-use super::{files, locks};
+use super::{files, locks, storage};
 use crate::shm::sys::os_error;
 
 /// Memory that processes share, and this process's seat in it.
@@ -207,8 +208,23 @@ impl<M> Region<M> {
     ///
     /// Endpoints do this as they go, and so does whoever joins or finds the region full.
     pub fn reclaim(&self) -> usize {
-        self.attachment.probe(0..self.attachment.view().header().seats);
-        self.attachment.reclaim()
+        self.attachment.membership().map_or(0, |it| it.reclaim_all(self.attachment.view()))
+    }
+
+    /// Faults every page into this process on up to `threads` threads, so that no first access waits
+    /// for the kernel. It changes no byte, and peers may be using the region.
+    ///
+    /// `progress` gets the bytes that are ready after each step, from one thread at a time. The
+    /// creator does better to use [`build_prefaulted`](super::RegionBuilder::build_prefaulted).
+    pub fn prefault(
+        &self,
+        threads: usize,
+        progress: impl FnMut(usize) + Send,
+    ) -> Result<(), Error> {
+        let (file, mapping) = (self.attachment.file(), self.attachment.mapping());
+        storage::Prefault::new(threads, progress)?.run(file, mapping).map_err(|cause| {
+            os_error("cannot fault the region in", &cause).with_request(self.size())
+        })
     }
 
     /// Writes a file-backed region to its disk, and blocks until it is there.
@@ -257,11 +273,26 @@ unsafe impl<M: Memory> Source for Region<M> {
         self.attachment.view().header().chunk_size.max(crate::os::page_size())
     }
 
+    fn most_bytes(&self) -> usize {
+        self.attachment.view().heap().len()
+    }
+
+    fn allowances(&self) -> Allowances {
+        self.attachment.allowances()
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        Some(&*self.attachment)
+    }
+
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
         let page = self.page_size();
         let len = len.max(1).checked_next_multiple_of(page).unwrap_or(usize::MAX);
         // Registrars want whole pages, and chunks may be smaller.
         let claimed = self.attachment.claim(len, align.max(crate::os::page_size()))?;
+        if let Ok(membership) = self.attachment.membership() {
+            membership.promise_answers(self.attachment.view(), self.attachment.process());
+        }
         Ok(Segment::new(claimed.as_ptr(), claimed.len())
             .with_kind(MemoryKind::Shared)
             .with_page_size(self.attachment.mapping().page_size().min(page))

@@ -38,6 +38,19 @@ fn open_transient(path: &Path) -> Option<(File, LockFile, u64)> {
     Some((file, locks, header.size))
 }
 
+/// Removes the file at `path` if it is a leftover.
+pub(super) fn remove_at(path: &Path) -> Result<(), Error> {
+    match open_transient(path) {
+        Some((_, locks, _)) if !locks.depart_last() => {
+            Err(error(ErrorKind::Busy, "the region is in use"))
+        }
+        Some((file, _keeps_openers_out, _)) if is_at(&file, path) => {
+            fs::remove_file(path).map_err(|cause| os_error("cannot remove it", &cause))
+        }
+        _ => Err(error(ErrorKind::NotFound, "the leftover is no longer there")),
+    }
+}
+
 impl Leftover {
     /// The leftovers of named regions that this user may open.
     pub fn list() -> Result<Vec<Self>, Error> {
@@ -79,16 +92,6 @@ impl Leftover {
     /// Removes the file, after checking again. If a live region has the name by now, that is
     /// [`Busy`](ErrorKind::Busy), and anything else there is [`NotFound`](ErrorKind::NotFound).
     pub fn remove(&self) -> Result<(), Error> {
-        let gone = || error(ErrorKind::NotFound, "the leftover is no longer there");
-        match open_transient(&self.path) {
-            Some((_, locks, _)) if !locks.depart_last() => {
-                Err(error(ErrorKind::Busy, "the region is in use"))
-            }
-            Some((file, _keeps_openers_out, _)) if is_at(&file, &self.path) => {
-                fs::remove_file(&self.path).map_err(|cause| os_error("cannot remove it", &cause))
-            }
-            _ => Err(gone()),
-        }
-        .map_err(|error| error.with_detail(self.path.display()))
+        remove_at(&self.path).map_err(|error| error.with_detail(self.path.display()))
     }
 }

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
@@ -21,14 +22,19 @@ pub(super) struct Mapping {
     page: usize,
 }
 
-/// The size of the pages that back `file`.
-pub(super) fn page_size_of(file: &File) -> usize {
+/// What is known of the file system of `file`, which after a failure is all zero.
+pub(super) fn file_system_of(file: &File) -> libc::statfs64 {
     // SAFETY: zero is a valid `statfs64`, and the call only writes it.
-    let system = unsafe {
+    unsafe {
         let mut system: libc::statfs64 = std::mem::zeroed();
         libc::fstatfs64(file.as_raw_fd(), &mut system);
         system
-    };
+    }
+}
+
+/// The size of the pages that back `file`.
+pub(super) fn page_size_of(file: &File) -> usize {
+    let system = file_system_of(file);
     let is_huge = system.f_type as u32 == libc::HUGETLBFS_MAGIC as u32;
     if is_huge { system.f_bsize as usize } else { os::page_size() }
 }
@@ -77,9 +83,14 @@ impl Mapping {
 
     /// Gives advice that changes no byte.
     pub(super) fn advise(&self, advice: i32) -> io::Result<()> {
-        let (ptr, len) = self.raw();
+        self.advise_on(0..self.bytes.len(), advice)
+    }
+
+    /// [`advise`](Self::advise) for a range of offsets.
+    pub(super) fn advise_on(&self, range: Range<usize>, advice: i32) -> io::Result<()> {
+        let part = self.bytes.part(range.start, range.len());
         // SAFETY: the range is ours.
-        os::check(unsafe { libc::madvise(ptr, len, advice) })
+        os::check(unsafe { libc::madvise(part.as_ptr().as_ptr().cast(), part.len(), advice) })
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! Regions: their files, mappings and locks, which make up the endpoint's platform on Linux.
 
+mod answers;
 mod area;
 mod attachment;
 mod builder;
@@ -9,6 +10,7 @@ mod handle;
 mod leftovers;
 mod locks;
 mod mapping;
+mod storage;
 
 pub use area::Area;
 pub(super) use attachment::Attachment;

@@ -273,6 +273,7 @@ impl Options {
             idle_timeout: self.idle_timeout,
             ceiling: allowance.min(source.most_bytes()),
             fill_ceiling: (allowance < usize::MAX && is_free_to_choose).then_some(allowance),
+            share: source.sharing().map_or(usize::MAX, |it| it.share()),
             largest_block: limits.max_len.min(MAX_LEN),
             cache_ration: is_rationed.then_some(allowance / 8),
             is_custom,

@@ -127,8 +127,9 @@ impl Plan {
         if plan.within(config.limit).is_none() {
             config.admit(least)?;
         }
-        let common =
-            config.segment_size.unwrap_or(common_size(held, limits.max_bytes)).min(largest);
+        // A first segment is then a quarter of the pool's share, and the largest all of it.
+        let allowance = limits.max_bytes.min(config.share.saturating_mul(8));
+        let common = config.segment_size.unwrap_or(common_size(held, allowance)).min(largest);
         let is_limited = config.limit.min(limits.max_bytes) < usize::MAX;
         let wanted = match need.len {
             len if len <= largest => len,

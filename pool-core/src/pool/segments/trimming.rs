@@ -22,12 +22,14 @@ pub(in crate::pool) struct Trimming {
     low_since: Option<Duration>,
     /// The live bytes and the time when taking the caches back last freed nothing.
     in_vain: Option<(usize, Duration)>,
+    /// A shared source's count of shortages, when the pool last looked.
+    shortages: u32,
 }
 
 impl Trimming {
     /// The idle bytes that the pool keeps however long they are idle.
     pub(in crate::pool) fn floor(config: &Config) -> usize {
-        config.idle_limit.unwrap_or(KEPT)
+        config.idle_limit.unwrap_or(KEPT.min(config.share))
     }
 
     pub(in crate::pool) fn note_growth(&mut self, live: usize) {
@@ -65,6 +67,11 @@ impl Trimming {
             (self.most_live, self.low_since, self.in_vain) = (live, None, Some((live, now)));
         }
         should
+    }
+
+    /// Whether a user of a shared source has found no room since the last call.
+    pub(in crate::pool) fn take_shortage(&mut self, shortages: u32) -> bool {
+        core::mem::replace(&mut self.shortages, shortages) != shortages
     }
 
     /// Taking the caches back has left more memory idle.

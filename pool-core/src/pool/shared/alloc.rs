@@ -152,6 +152,7 @@ impl Shared {
     ) -> Result<Option<T>, Error> {
         let mut take = |state: &mut State| state.scarcely(take);
         let (closed, mut asks) = (self.close_caches(), asks_for(plan.len));
+        let mut may_ask_processes = true;
         for round in 0..MOST_ROUNDS {
             self.poll_fences();
             closed.take_back(cache);
@@ -190,7 +191,9 @@ impl Shared {
             if let found @ Some(_) = found? {
                 return Ok(found);
             }
-            if !waited.unwrap_or(was_busy || has_room) || error.kind() == ErrorKind::Busy {
+            let may_find_room = waited.unwrap_or(was_busy || has_room)
+                || core::mem::take(&mut may_ask_processes) && self.ask_other_processes(&error);
+            if !may_find_room || error.kind() == ErrorKind::Busy {
                 break;
             }
         }

@@ -47,6 +47,10 @@ impl Backend {
         }
     }
 
+    pub(super) fn sharing(&self) -> Option<&dyn crate::source::Sharing> {
+        self.source.sharing()
+    }
+
     pub(super) fn can_release(&self) -> bool {
         self.source.can_release()
     }

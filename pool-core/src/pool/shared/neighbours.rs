@@ -2,6 +2,7 @@
 
 use super::pool::Shared;
 use crate::allowance::MakeWay;
+use crate::pool::bucket::LocalBins;
 use crate::{Error, ErrorKind};
 
 impl MakeWay for Shared {
@@ -45,5 +46,26 @@ impl Shared {
             Some(_) => terms.limits.allowances,
         };
         self.membership.ask(allowances, bytes)
+    }
+
+    /// After `error`, lets the other processes that draw on the source give back what is idle. Says
+    /// whether any has answered.
+    pub(super) fn ask_other_processes(&self, error: &Error) -> bool {
+        is_shortage(error)
+            && error.backend() == Some(self.backend().names().0)
+            && self.backend().sharing().is_some_and(|others| others.wait_for_answers())
+    }
+
+    /// Releases all that is idle or cached, if a user of a shared source has found no room.
+    pub(super) fn answer_shortage(&self, own: Option<&LocalBins>) {
+        let Some(others) = self.backend().sharing() else { return };
+        let shortages = others.shortages();
+        let is_new = self.lock().trimming.take_shortage(shortages);
+        // A registrar that takes calls from one thread is asked as a neighbour, from that thread.
+        if is_new && (self.config.is_local || self.terms().limits.any_thread) {
+            self.reclaim(own);
+            let _ = self.release_where(|_, _| true);
+            others.answer(shortages);
+        }
     }
 }

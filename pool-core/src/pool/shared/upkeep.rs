@@ -45,6 +45,7 @@ impl Shared {
         if may_trim {
             self.trim_idle(now, should_reclaim.then_some(idle_before));
         }
+        self.answer_shortage(own);
         // Their room may have come from a cache, a look-up or another pool, none of which wakes them.
         self.wake_waiters();
     }

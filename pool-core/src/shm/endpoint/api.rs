@@ -45,6 +45,7 @@ pub struct Counts {
     pub fragments: usize,
     pub pending: usize,
     pub loans_out: usize,
+    pub set_aside_bytes: usize,
 }
 
 impl<P: Platform> Endpoint<P> {
@@ -181,6 +182,7 @@ impl<P: Platform> Endpoint<P> {
             fragments: self.sender.0.fragment_count(),
             pending: peers.links().map(|link| link.pending_count()).sum(),
             loans_out: peers.links().map(|link| link.loan_count()).sum(),
+            set_aside_bytes: incoming.private().backlog_bytes(),
         }
     }
 
@@ -344,6 +346,7 @@ impl<'a, P: Platform> Stream<'a, P> {
     ) -> Result<(), Error> {
         let (mut stream, mut unsent) =
             (Self { endpoint, peer, is_first: false }, Unsent::of(bytes));
+        stream.endpoint.poller.incoming_mut().private_mut().set_awaited(Some(peer));
         loop {
             let out = &mut stream.endpoint.sender.0;
             let seat = out.reach(peer, bytes.len())?;
@@ -361,6 +364,7 @@ impl<'a, P: Platform> Stream<'a, P> {
 
 impl<P: Platform> Drop for Stream<'_, P> {
     fn drop(&mut self) {
+        self.endpoint.poller.incoming_mut().private_mut().set_awaited(None);
         if self.is_first {
             self.endpoint.sender.0.set_streaming(self.peer, false);
         }

@@ -62,13 +62,32 @@ pub(super) struct PrivateMemory {
     whole: Vec<u8>,
     is_whole_fresh: bool,
     max_message: usize,
-    /// What the links' backlogs hold. No more is added above the longest message.
+    /// What the links' backlogs hold. No message is added once that has reached the most.
     backlog_bytes: usize,
+    most_backlog_bytes: usize,
+    /// The peer that a blocking send waits for.
+    awaited: Option<PeerId>,
 }
 
 impl PrivateMemory {
-    pub(super) fn new(max_message: usize) -> Self {
-        Self { max_message, ..Self::default() }
+    pub(super) fn new(max_message: usize, most_backlog_bytes: usize) -> Self {
+        Self { max_message, most_backlog_bytes, ..Self::default() }
+    }
+
+    pub(super) fn backlog_bytes(&self) -> usize {
+        self.backlog_bytes
+    }
+
+    pub(super) fn set_awaited(&mut self, peer: Option<PeerId>) {
+        self.awaited = peer;
+    }
+
+    /// The last quarter is for the awaited peer, which may be waiting for us in turn.
+    #[inline]
+    fn has_room_for(&self, peer: PeerId) -> bool {
+        let most = self.most_backlog_bytes;
+        let kept = if self.awaited.is_none_or(|awaited| awaited == peer) { 0 } else { most / 4 };
+        self.backlog_bytes < most - kept
     }
 
     /// Frees the room for long messages if none has come since the last call.
@@ -202,7 +221,7 @@ impl<P: Platform> InLink<P> {
 
     #[inline]
     pub(super) fn can_add_to_backlog(&self, private: &PrivateMemory) -> bool {
-        self.is_stalled && private.backlog_bytes <= private.max_message
+        self.is_stalled && private.has_room_for(self.peer)
     }
 
     /// Sets aside what [`read`](Self::read) has just given.
@@ -211,7 +230,11 @@ impl<P: Platform> InLink<P> {
         let Some(mut arrival) = next else { return };
         let mut bytes = Vec::new();
         match arrival.kind {
-            Kind::Assembled => bytes = core::mem::take(&mut private.whole),
+            Kind::Assembled => {
+                // It may have been put together in the room of a longer one.
+                bytes = core::mem::take(&mut private.whole);
+                bytes.shrink_to_fit();
+            }
             Kind::InPlace => {
                 bytes.reserve_exact(arrival.bytes.len());
                 arrival.bytes.append_to(&mut bytes);
@@ -315,5 +338,11 @@ impl<P: Platform> InLink<P> {
             Kind::Loan(slot) => shared().lent(&mut self.reader, &self.guard, slot.into()),
             Kind::Assembled => Message::private(self.peer, tag, &mut private.whole),
         }
+    }
+}
+
+impl<P: Platform> Drop for InLink<P> {
+    fn drop(&mut self) {
+        self.guard.stop_reading();
     }
 }

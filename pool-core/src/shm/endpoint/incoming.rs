@@ -3,7 +3,6 @@
 //! Rings with traffic are polled. The others are parked: their senders ring the bell, so an idle
 //! peer costs nothing.
 
-use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -18,13 +17,30 @@ use crate::shm::platform::{ForkGuard, Platform};
 use crate::shm::ring::Peek;
 use crate::shm::seats::{PeerId, Standing};
 
-/// A seat has at most one link, polled or parked. A parked one has its wake flag raised.
+/// What is known of the ring from one seat.
+#[derive(Clone, Copy, Default)]
+struct Seat {
+    /// The last tenant whose ring was taken up.
+    accepted: Option<PeerId>,
+    place: Place,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Place {
+    #[default]
+    NoLink,
+    Polled,
+    /// At this index.
+    Parked(u16),
+}
+
+/// A seat has at most one link, polled or parked, and its [`Place`] says which. A parked one has its
+/// wake flag raised. Both lists have room for all the links, so that moving one does not allocate.
 pub(super) struct Incoming<P: Platform> {
     polled: Vec<InLink<P>>,
-    /// By seat.
-    parked: Box<[Option<InLink<P>>]>,
-    /// By seat: the last tenant whose ring was taken up.
-    accepted: Box<[Option<PeerId>]>,
+    parked: Vec<InLink<P>>,
+    /// Up to the highest that has offered a ring.
+    seats: Vec<Seat>,
     /// The links that have ended. Each stays among the polled ones until it is popped from here.
     ended: VecDeque<Departure>,
     private: PrivateMemory,
@@ -38,14 +54,14 @@ pub(super) struct Incoming<P: Platform> {
 impl<P: Platform> Incoming<P> {
     /// Opens the seat to peers.
     pub(super) fn new(platform: Arc<P>, me: PeerId, settings: &Settings) -> Self {
-        let (view, seats) = (platform.view(), platform.view().header().seats);
+        let view = platform.view();
         view.open(me, settings.max_message as u32);
         Self {
             polled: Vec::new(),
-            parked: (0..seats).map(|_| None).collect(),
-            accepted: (0..seats).map(|_| None).collect(),
+            parked: Vec::new(),
+            seats: Vec::new(),
             ended: VecDeque::new(),
-            private: PrivateMemory::new(settings.max_message),
+            private: PrivateMemory::new(settings.max_message, settings.most_set_aside()),
             bell: view.bell(me.seat()),
             me,
             return_after: settings.return_after,
@@ -76,7 +92,23 @@ impl<P: Platform> Incoming<P> {
     }
 
     pub(super) fn links(&self) -> impl Iterator<Item = &InLink<P>> {
-        self.polled.iter().chain(self.parked.iter().flatten())
+        self.polled.iter().chain(&self.parked)
+    }
+
+    fn seat(&self, seat: usize) -> Seat {
+        self.seats.get(seat).copied().unwrap_or_default()
+    }
+
+    pub(super) fn has_link(&self, seat: usize) -> bool {
+        self.seat(seat).place != Place::NoLink
+    }
+
+    pub(super) fn private(&self) -> &PrivateMemory {
+        &self.private
+    }
+
+    pub(super) fn private_mut(&mut self) -> &mut PrivateMemory {
+        &mut self.private
     }
 
     /// The next message of a polled link, unless its tag is not `wanted`.
@@ -144,6 +176,7 @@ impl<P: Platform> Incoming<P> {
     pub(super) fn pop_ended(&mut self) -> Option<Departure> {
         let (peer, damage) = self.ended.pop_front()?;
         for link in self.polled.extract_if(.., |link| link.peer() == peer) {
+            self.seats[peer.seat()].place = Place::NoLink;
             link.discard(&mut self.private);
         }
         Some((peer, damage))
@@ -153,7 +186,7 @@ impl<P: Platform> Incoming<P> {
     pub(super) fn answer(&mut self) -> u32 {
         let bell = self.bell;
         bell.answer(|seat| {
-            if seat < self.parked.len() {
+            if seat < self.platform.view().header().seats {
                 self.accept(seat);
                 self.start_polling(seat);
             }
@@ -161,7 +194,12 @@ impl<P: Platform> Incoming<P> {
     }
 
     fn start_polling(&mut self, seat: usize) {
-        if let Some(mut link) = self.parked[seat].take() {
+        if let Place::Parked(index) = self.seat(seat).place {
+            let mut link = self.parked.swap_remove(index.into());
+            if let Some(moved) = self.parked.get(usize::from(index)) {
+                self.seats[moved.peer().seat()].place = Place::Parked(index);
+            }
+            self.seats[seat].place = Place::Polled;
             link.set_wake_flag(false);
             link.mark_active();
             self.polled.push(link);
@@ -174,13 +212,12 @@ impl<P: Platform> Incoming<P> {
     fn accept(&mut self, seat: usize) {
         let view = self.platform.view();
         let Some((peer, _)) = view.tenant(seat) else { return };
-        let is_linked =
-            || self.parked[seat].is_some() || self.polled.iter().any(|it| it.peer().seat() == seat);
-        if self.accepted[seat] == Some(peer) || is_linked() {
+        if self.seat(seat).accepted == Some(peer) || self.has_link(seat) {
             return;
         }
         let Some(reader) = view.accept_ring(self.me, peer).transpose() else { return };
-        self.accepted[seat] = Some(peer);
+        self.seats.resize(self.seats.len().max(seat + 1), Seat::default());
+        self.seats[seat].accepted = Some(peer);
         let reader = match reader {
             Ok(reader) => reader,
             Err(damage) => {
@@ -188,13 +225,16 @@ impl<P: Platform> Incoming<P> {
             }
         };
         let guard = RingGuard::new(self.platform.clone(), &reader, self.bell);
-        self.parked[seat] = Some(InLink::new(reader, peer, self.return_after, guard));
+        self.seats[seat].place = Place::Parked(self.parked.len() as u16);
+        self.parked.push(InLink::new(reader, peer, self.return_after, guard));
+        self.parked.reserve(self.polled.len());
+        self.polled.reserve(self.parked.len());
     }
 
     /// Whether the departure of `peer`, which is no longer open, is this half's to report.
     pub(super) fn will_report(&mut self, peer: PeerId) -> bool {
         self.review(peer.seat()..peer.seat() + 1);
-        self.accepted[peer.seat()] == Some(peer)
+        self.seat(peer.seat()).accepted == Some(peer)
     }
 
     /// Finds the rings that no bell told of, since their senders died first, and marks the links of
@@ -202,8 +242,9 @@ impl<P: Platform> Incoming<P> {
     pub(super) fn review(&mut self, seats: core::ops::Range<usize>) {
         for seat in seats {
             self.accept(seat);
-            let is_open = |peer| self.platform.view().standing(peer) == Standing::Open;
-            if self.parked[seat].as_ref().is_some_and(|it| !is_open(it.peer()) || !it.is_idle()) {
+            let Place::Parked(index) = self.seat(seat).place else { continue };
+            let link = &self.parked[usize::from(index)];
+            if self.platform.view().standing(link.peer()) != Standing::Open || !link.is_idle() {
                 self.start_polling(seat);
             }
         }
@@ -250,8 +291,8 @@ impl<P: Platform> Incoming<P> {
     fn park(&mut self, is_empty: impl Fn(&InLink<P>) -> bool) {
         self.platform.barrier();
         for link in self.polled.extract_if(.., |link| is_empty(link)) {
-            let seat = link.peer().seat();
-            self.parked[seat] = Some(link);
+            self.seats[link.peer().seat()].place = Place::Parked(self.parked.len() as u16);
+            self.parked.push(link);
         }
     }
 
@@ -266,7 +307,8 @@ impl<P: Platform> Incoming<P> {
         }
         self.polled.clear();
         self.ended.clear();
-        self.parked.iter_mut().for_each(|link| *link = None);
+        self.parked.clear();
+        self.seats.iter_mut().for_each(|seat| seat.place = Place::NoLink);
     }
 }
 

@@ -29,6 +29,13 @@ impl<P: Platform> RingGuard<P> {
     fn may_write(&self) -> bool {
         self.platform.fork_guard().is_current()
     }
+
+    /// Says that only loans are in use from now on.
+    pub(super) fn stop_reading(&self) {
+        if self.may_write() {
+            self.return_path.stop_reading();
+        }
+    }
 }
 
 impl<P: Platform> Drop for RingGuard<P> {

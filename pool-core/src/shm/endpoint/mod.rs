@@ -6,6 +6,7 @@
 
 mod api;
 mod fragments;
+mod free_lists;
 mod in_link;
 mod incoming;
 mod lent;
@@ -17,6 +18,7 @@ mod out_ring;
 mod outgoing;
 mod payload;
 mod peers;
+mod probes;
 mod progress;
 mod reports;
 mod sender;
@@ -29,4 +31,4 @@ pub use fragments::Fragment;
 pub use in_link::Interest;
 pub use message::{Loan, Message};
 pub use sender::Sender;
-pub use settings::Settings;
+pub use settings::{Fitted, Settings};

@@ -5,11 +5,11 @@ use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::fragments::FreeLists;
+use super::free_lists::FreeLists;
 use super::out_ring::{OutRing, Sent};
 use super::payload::{Completions, Lent, Payload, Pending};
 use crate::shm::errors::Damage;
-use crate::shm::ring::{Part, Writer};
+use crate::shm::ring::Writer;
 use crate::{Error, Fence};
 
 /// The parts of an endpoint that all its links use.
@@ -163,6 +163,9 @@ impl OutLink {
         } else if !ring.make_room(Writer::REFERENCE_LEN, free)? {
             return Ok(Sent::Blocked);
         } else if let Payload::Loan(bytes, _) = head.payload {
+            if ring.writer().needs_loan_table() {
+                return Ok(Sent::NeedsLoanTable);
+            }
             let Some(slot) = ring.writer_mut().lend(tag, bytes) else { return Ok(Sent::Blocked) };
             loan_slot = slot;
         }
@@ -171,7 +174,6 @@ impl OutLink {
         common.retry.note_room();
         match head.payload {
             Payload::Owned(owned) => common.completions.push(owned, Ok(())),
-            Payload::Fragment(slot, len) => ring.send_fragment(Part::Whole, tag, slot, len),
             Payload::Loan(_, lent) => {
                 if self.loans.len() <= loan_slot {
                     self.loans.resize_with(loan_slot + 1, || None);
@@ -257,7 +259,6 @@ impl Common {
             match pending.payload {
                 Payload::Owned(owned) => self.completions.push(owned, Err(why.clone())),
                 Payload::Loan(_, lent) => self.completions.push(lent, Err(why.clone())),
-                Payload::Fragment(slot, _) => self.free.push(slot),
                 Payload::Buffered(message) => buffered.push(message),
                 Payload::Copied(_) => {}
             }

@@ -2,7 +2,7 @@
 
 use alloc::collections::VecDeque;
 
-use super::fragments::{Class, EAGER, FreeLists, LARGE, Slot};
+use super::free_lists::{Class, EAGER, FreeLists, LARGE, Slot};
 use super::payload::Unsent;
 use crate::shm::errors::Damage;
 use crate::shm::ring::{Part, Writer};
@@ -15,6 +15,8 @@ pub(super) enum Sent {
     Blocked,
     /// The rest wants a fragment that the free list lacks.
     NeedsFragment(Class),
+    /// The loan wants a place in the table that the ring does not have yet.
+    NeedsLoanTable,
 }
 
 pub(super) struct OutRing {
@@ -87,8 +89,30 @@ impl OutRing {
         self.writer.make_room(len)
     }
 
+    /// Sends a fragment that the caller has filled, if there is room for it. That saves a copy, so one
+    /// peer may tie up three windows of them.
     #[inline]
-    pub(super) fn send_fragment(&mut self, part: Part, tag: u8, slot: Slot, len: usize) {
+    pub(super) fn send_filled(
+        &mut self,
+        tag: u8,
+        (slot, len): (Slot, usize),
+        free: &mut FreeLists,
+    ) -> Result<bool, Damage> {
+        let Some(&in_flight) = self.in_flight_counts.get(slot.class) else { return Ok(false) };
+        let most = 3 * free.window(slot.class);
+        if in_flight >= most {
+            self.free_credited(free)?;
+        }
+        let fits = self.in_flight_counts[slot.class] < most
+            && self.make_room(Writer::REFERENCE_LEN, free)?;
+        if fits {
+            self.send_fragment(Part::Whole, tag, slot, len);
+        }
+        Ok(fits)
+    }
+
+    #[inline]
+    fn send_fragment(&mut self, part: Part, tag: u8, slot: Slot, len: usize) {
         self.writer.fragment(part, tag, slot.bytes.part(0, len));
         self.in_flight.push_back((self.writer.position(), slot));
         self.in_flight_counts[slot.class] += 1;
@@ -122,11 +146,12 @@ impl OutRing {
             let class = if unsent.has_begun() { LARGE } else { free.class_for(len) };
             let mut is_inline = unsent.len() <= self.inline_limit;
             if !is_inline {
-                if !free.has(class) || self.in_flight_counts[class] >= free.window() {
+                let window = free.window(class);
+                if !free.has(class) || self.in_flight_counts[class] >= window {
                     self.free_credited(free)?;
                 }
                 let in_flight = self.in_flight_counts[class];
-                if in_flight >= free.window() || is_exhausted && in_flight > 0 && !free.has(class) {
+                if in_flight >= window || is_exhausted && in_flight > 0 && !free.has(class) {
                     return Ok(Sent::Blocked);
                 }
                 if !free.has(class) {

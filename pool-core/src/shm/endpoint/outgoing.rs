@@ -3,7 +3,8 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::fragments::{Class, Dropped, Fragment, FreeLists};
+use super::fragments::{Dropped, Fragment};
+use super::free_lists::{Class, FreeLists, Slot};
 use super::out_link::{Common, OutLink};
 use super::out_ring::Sent;
 use super::payload::{Pending, Unsent};
@@ -12,7 +13,9 @@ use super::settings::Settings;
 use super::status::Status;
 use crate::lifecycle::Phase;
 use crate::shm::errors::{Damage, error};
+use crate::shm::membership::Need;
 use crate::shm::platform::{ForkGuard, Platform};
+use crate::shm::ring::Writer;
 use crate::shm::seats::PeerId;
 use crate::{Error, ErrorKind};
 
@@ -21,16 +24,24 @@ pub(super) struct Outgoing<P: Platform> {
     status: Status<P::ForkGuard>,
     common: Common,
     dropped: Arc<Dropped<P>>,
-    /// Why the last claim of fragments failed. None is tried again until the next review.
-    shortage: Option<Error>,
+    /// The last claim of fragments for sends failed. None is tried again until the next review.
+    is_region_full: bool,
     settings: Settings,
 }
 
 impl<P: Platform> Outgoing<P> {
     /// Takes the platform's seat, and claims the first fragments.
     pub(super) fn new(platform: &Arc<P>, settings: Settings) -> Result<Self, Error> {
-        let (view, len) = (platform.view(), FreeLists::first_claim(&settings));
-        let (me, claimed) = platform.membership()?.seat_endpoint(view, len, platform.node())?;
+        let view = platform.view();
+        let len = FreeLists::first_claim(&settings, view.heap().len() / view.header().seats);
+        // Fragments that no one asked for are no reason to fail.
+        let needed = if settings.fitted.initial_fragments { 0 } else { len };
+        let (me, mut claimed) = platform
+            .with_room(|| platform.membership()?.seat_endpoint(view, needed, platform.node()))?;
+        if len > needed {
+            claimed = platform.claim_for(Need::Preferred, len).ok();
+        }
+        platform.membership()?.promise_answers(view, platform.process());
         event!(debug, "{me} opened its endpoint");
         let (completions, retry) = Default::default();
         Ok(Self {
@@ -38,7 +49,7 @@ impl<P: Platform> Outgoing<P> {
             status: Status::new(platform.fork_guard().clone()),
             common: Common { free: FreeLists::new(&settings, claimed), completions, retry },
             dropped: Dropped::new(platform.clone()),
-            shortage: None,
+            is_region_full: false,
             settings,
         })
     }
@@ -108,7 +119,15 @@ impl<P: Platform> Outgoing<P> {
     #[inline(never)]
     fn connect(&mut self, peer: PeerId) -> Result<(), Error> {
         self.status.require_usable()?;
-        self.peers.connect(peer, &self.settings, &mut self.common)?;
+        match self.peers.connect(peer, &self.settings, &mut self.common) {
+            Err(error) if error.kind() == ErrorKind::Exhausted => {
+                self.release_fragments();
+                let platform = self.peers.platform().clone();
+                platform
+                    .with_room(|| self.peers.connect(peer, &self.settings, &mut self.common))?;
+            }
+            outcome => outcome?,
+        }
         self.drain(peer.seat())?;
         self.peers.set_ready(peer);
         Ok(())
@@ -133,7 +152,7 @@ impl<P: Platform> Outgoing<P> {
         })
     }
 
-    /// Repeats `attempt` for as long as all it lacks is fragments.
+    /// Repeats `attempt` for as long as all it lacks can be claimed.
     #[inline]
     fn with_fragments(
         &mut self,
@@ -146,6 +165,7 @@ impl<P: Platform> Outgoing<P> {
             match attempt(link, &mut self.common, is_exhausted) {
                 Ok(Sent::All) => return Ok(true),
                 Ok(Sent::NeedsFragment(class)) => is_exhausted = !self.refill(class),
+                Ok(Sent::NeedsLoanTable) => self.claim_loan_table(seat),
                 Ok(Sent::Blocked) => {
                     link.block();
                     self.peers.mark_busy(seat);
@@ -156,13 +176,19 @@ impl<P: Platform> Outgoing<P> {
         }
     }
 
+    #[cold]
+    fn claim_loan_table(&mut self, seat: usize) {
+        let table = self.peers.platform().claim_for(Need::Useful, Writer::LOAN_TABLE_LEN);
+        self.peers.link(seat).ring().writer_mut().set_loan_table(table.ok());
+    }
+
     /// Tries every way to put a fragment on a free list.
     #[cold]
     fn refill(&mut self, class: Class) -> bool {
         let free = &mut self.common.free;
         self.dropped.move_to(free);
-        if !free.has(class) && self.shortage.is_none() {
-            self.shortage = free.grow(class, &**self.peers.platform()).err();
+        if !free.has(class) && !self.is_region_full {
+            self.is_region_full = free.grow(class, &**self.peers.platform()).is_err();
         }
         for (_, link) in self.peers.links_mut() {
             if !free.has(class) && link.ring().has_in_flight() {
@@ -171,6 +197,34 @@ impl<P: Platform> Outgoing<P> {
             }
         }
         free.has(class)
+    }
+
+    /// Frees every fragment that a peer or the caller has finished with.
+    fn collect_fragments(&mut self) {
+        self.dropped.move_to(&mut self.common.free);
+        for (_, link) in self.peers.links_mut() {
+            if link.ring().has_in_flight() {
+                // Damage is reported when that link is next used.
+                let _ = link.ring().free_credited(&mut self.common.free);
+            }
+        }
+    }
+
+    /// Gives the region all the fragments that are not in use.
+    pub(super) fn release_fragments(&mut self) {
+        self.collect_fragments();
+        self.common.free.release_all(&**self.peers.platform());
+    }
+
+    /// Notes how many fragments are in use. If a trim `is_due`, the region gets the idle ones.
+    pub(super) fn age_fragments(&mut self, is_due: bool) {
+        if self.common.free.has_grown() {
+            self.common.free.note_use();
+            self.collect_fragments();
+            if is_due {
+                self.common.free.trim(&**self.peers.platform());
+            }
+        }
     }
 
     /// A fragment for the caller to fill.
@@ -185,10 +239,45 @@ impl<P: Platform> Outgoing<P> {
         if !self.common.free.has(class) {
             self.refill(class);
         }
-        match self.common.free.pop(class) {
-            Some(slot) => Ok(Fragment::new(slot, len, &self.dropped)),
-            None => Err(self.out_of_fragments()),
+        let slot = self.common.free.pop(class).map_or_else(|| self.last_resort(class), Ok)?;
+        Ok(Fragment::new(slot, len, &self.dropped))
+    }
+
+    #[cold]
+    fn last_resort(&mut self, class: Class) -> Result<Slot, Error> {
+        let (platform, free) = (&**self.peers.platform(), &mut self.common.free);
+        match platform.with_room(|| free.last_resort(class, platform)) {
+            Ok(Some(slot)) => Ok(slot),
+            outcome => Err(self.out_of_fragments(outcome.err())),
         }
+    }
+
+    /// Sends a fragment to a seat that has been reached. One that would have to wait is copied into
+    /// the queue, so that a peer which does not read cannot tie it up there.
+    #[inline]
+    pub(super) fn send_fragment(
+        &mut self,
+        seat: usize,
+        tag: u8,
+        fragment: &mut Fragment<P>,
+    ) -> Result<(), Error> {
+        let (link, bytes) = (self.peers.link(seat), fragment.bytes());
+        if link.is_clear() {
+            match link.ring().send_filled(
+                tag,
+                (fragment.slot(), bytes.len()),
+                &mut self.common.free,
+            ) {
+                Ok(true) => return Ok(_ = fragment.take_slot()),
+                Ok(false) => {}
+                Err(damage) => return Err(self.peers.fail_damaged(seat, damage, &mut self.common)),
+            }
+        }
+        self.admit(seat, bytes.len())?;
+        let copy = Pending::copy_of(tag, bytes)?;
+        self.common.free.push(fragment.take_slot());
+        self.enqueue(seat, copy);
+        Ok(())
     }
 
     #[inline]
@@ -198,7 +287,7 @@ impl<P: Platform> Outgoing<P> {
 
     /// The error for a caller who finds no fragment, and may now wait for one.
     #[cold]
-    fn out_of_fragments(&mut self) -> Error {
+    fn out_of_fragments(&mut self, shortage: Option<Error>) -> Error {
         let links = self.peers.links_mut();
         let holders = links.filter_map(|(seat, link)| link.ring().has_in_flight().then_some(seat));
         for seat in holders.collect::<Vec<_>>() {
@@ -208,7 +297,7 @@ impl<P: Platform> Outgoing<P> {
         if !self.peers.busy().is_empty() {
             return self.refuse("every fragment is in flight");
         }
-        self.shortage.clone().unwrap_or_else(|| {
+        shortage.unwrap_or_else(|| {
             error(ErrorKind::Exhausted, "the caller holds every fragment of that size")
                 .with_count_limit("max_fragments", self.settings.max_fragments)
         })
@@ -320,9 +409,11 @@ impl<P: Platform> Outgoing<P> {
         !self.peers.busy().is_empty()
     }
 
-    /// Looks at every peer's seat, and lets claims be tried again.
-    pub(super) fn review(&mut self) {
-        self.shortage = None;
+    /// Looks at every peer's seat, and lets claims be tried again. The region has that many open
+    /// `endpoints`.
+    pub(super) fn review(&mut self, endpoints: usize) {
+        self.is_region_full = false;
+        self.common.free.fit(self.peers.platform().view().heap().len(), endpoints);
         self.peers.review_all(&mut self.common);
     }
 
@@ -333,6 +424,10 @@ impl<P: Platform> Outgoing<P> {
 
     /// Fails everything. The completions run at the next [`serve`](Self::serve).
     pub(super) fn close(&mut self) {
+        // A pool may keep the seat for long after this.
+        if self.status.fork_guard().is_current() {
+            self.release_fragments();
+        }
         self.peers.close(&mut self.common);
     }
 }

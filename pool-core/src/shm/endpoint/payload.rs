@@ -5,7 +5,6 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::ops::Deref;
 
-use super::fragments::Slot;
 use crate::shm::errors::error;
 use crate::shm::shared_bytes::SharedBytes;
 use crate::{Error, ErrorKind, Fence};
@@ -143,7 +142,6 @@ pub(super) enum Payload {
     Owned(Box<dyn Owned>),
     /// A message in a send buffer, which has no callback.
     Buffered(Box<dyn Deref<Target = [u8]> + Send>),
-    Fragment(Slot, usize),
     Loan(SharedBytes, Box<dyn Lent>),
 }
 
@@ -162,6 +160,14 @@ impl Pending {
         Self { tag, payload, sent: 0, has_begun: false }
     }
 
+    /// A send of a copy of shared bytes.
+    pub(super) fn copy_of(tag: u8, bytes: SharedBytes) -> Result<Self, Error> {
+        let mut copy = Vec::new();
+        make_room(&mut copy, bytes.len())?;
+        bytes.append_to(&mut copy);
+        Ok(Self::new(tag, Payload::Copied(copy)))
+    }
+
     /// Lets `send` take from what is left of a message of bytes. Other payloads give `None`.
     #[inline]
     pub(super) fn send_bytes<T>(&mut self, send: impl FnOnce(&mut Unsent<'_>) -> T) -> Option<T> {
@@ -169,7 +175,7 @@ impl Pending {
             Payload::Copied(bytes) => bytes,
             Payload::Owned(owned) => owned.bytes(),
             Payload::Buffered(message) => message,
-            Payload::Fragment(..) | Payload::Loan(..) => return None,
+            Payload::Loan(..) => return None,
         };
         let rest = bytes.get(self.sent..).unwrap_or(&[]);
         let mut unsent = Unsent { has_begun: self.has_begun, ..Unsent::of(rest) };

@@ -10,6 +10,7 @@ use super::out_link::{Common, OutLink};
 use super::reports::{Departure, gone};
 use super::settings::Settings;
 use crate::shm::errors::{Damage, error};
+use crate::shm::membership::Need;
 use crate::shm::platform::{ForkGuard, Platform};
 use crate::shm::seats::{PeerId, Standing};
 use crate::{Error, ErrorKind};
@@ -29,8 +30,8 @@ struct Peer {
 }
 
 pub(super) struct Peers<P> {
-    /// By seat. It is empty once the endpoint has ended.
-    peers: Box<[Peer]>,
+    /// By seat, up to the highest that has been added. It is empty once the endpoint has ended.
+    peers: Vec<Peer>,
     /// The seats whose links wait for something from their peers. Each has a link.
     busy: Vec<usize>,
     departures: VecDeque<Departure>,
@@ -46,8 +47,7 @@ fn removed(peer: PeerId) -> Error {
 
 impl<P: Platform> Peers<P> {
     pub(super) fn new(platform: Arc<P>, me: PeerId) -> Self {
-        let peers = (0..platform.view().header().seats).map(|_| Peer::default()).collect();
-        Self { peers, busy: Vec::new(), departures: VecDeque::new(), me, platform }
+        Self { peers: Vec::new(), busy: Vec::new(), departures: VecDeque::new(), me, platform }
     }
 
     #[inline]
@@ -106,6 +106,11 @@ impl<P: Platform> Peers<P> {
         self.peers.get(id.seat()).filter(|peer| peer.id == Some(id))
     }
 
+    /// Whether the tenant of `seat` is one whose departure would be reported.
+    pub(super) fn watches(&self, seat: usize) -> bool {
+        self.peers.get(seat).is_some_and(|peer| peer.id.is_some() && peer.failure.is_none())
+    }
+
     pub(super) fn is_removed(&self, id: PeerId) -> bool {
         self.get(id).is_some_and(|peer| peer.is_removed)
     }
@@ -153,6 +158,9 @@ impl<P: Platform> Peers<P> {
             return Err(gone(self.platform.view(), id));
         }
         if self.get(id).is_none() {
+            if self.peers.len() <= id.seat() {
+                self.peers.resize_with(id.seat() + 1, Peer::default);
+            }
             self.review(id.seat(), common);
             // Only damage makes a seat change hands while its last tenant still has our ring.
             if self.peers[id.seat()].link.is_some() {
@@ -190,7 +198,16 @@ impl<P: Platform> Peers<P> {
         }
         if peer.link.is_none() {
             let view = self.platform.view();
-            let writer = view.offer_ring(self.me, id, self.platform.claim(settings.ring_size, 1)?);
+            let (capacity, endpoints) = (view.heap().len(), view.roster().open);
+            common.free.fit(capacity, endpoints);
+            let (least, preferred) = settings.ring_sizes(capacity, endpoints);
+            let is_larger = preferred > least.max(view.header().chunk_size);
+            let ring = match is_larger.then(|| self.platform.claim_for(Need::Preferred, preferred))
+            {
+                Some(Ok(ring)) => ring,
+                _ => self.platform.claim_for(Need::Essential, least)?,
+            };
+            let writer = view.offer_ring(self.me, id, ring);
             let link = OutLink::new(writer, view.max_message(id), settings.longest_inline());
             self.peers[id.seat()].link = Some(Box::new(link));
             event!(debug, "{} opened a ring to {id}", self.me);
@@ -241,10 +258,10 @@ impl<P: Platform> Peers<P> {
             if let Some(index) = self.busy.iter().position(|&busy| busy == seat) {
                 self.unmark_busy(index);
             }
-            let (view, ring) = (self.platform.view(), link.writer().ring());
+            let (view, claims) = (self.platform.view(), link.writer().claims());
             link.end(common, &gone(view, id));
             view.withdraw_offer(self.me, id);
-            self.platform.release(ring);
+            claims.for_each(|claimed| self.platform.release(claimed));
         }
     }
 

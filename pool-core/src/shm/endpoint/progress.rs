@@ -6,17 +6,16 @@ use core::time::Duration;
 use super::in_link::Interest;
 use super::incoming::Incoming;
 use super::outgoing::Outgoing;
+use super::probes::Probes;
 use super::reports::Reports;
 use super::timers::Timers;
 use crate::Error;
 use crate::shm::bell::Bell;
 use crate::shm::errors::{Damage, invalid};
 use crate::shm::platform::{ForkGuard, Platform};
+use crate::shm::roster::Roster;
 use crate::shm::seats::Standing;
 
-/// A kernel's list of locks is linear, so a large region's endpoints share the probing out. Each
-/// starts at its own seat, and tells all the others of a death that it finds.
-const PROBES_AT_ONCE: usize = 16;
 /// So few rings are cheaper to poll than to park.
 const ALWAYS_POLLED: usize = 2;
 
@@ -26,7 +25,13 @@ pub(super) struct Poller<P: Platform> {
     incoming: Incoming<P>,
     timers: Timers,
     reports: Reports,
-    next_probed_seat: usize,
+    probes: Probes,
+    /// As of the last review.
+    roster: Roster,
+    /// A probe has found a change of the roster for which no one rang.
+    is_roster_new: bool,
+    /// The region's count of shortages when it last gave back what was idle.
+    shortages: u32,
     has_lost_seat: bool,
 }
 
@@ -37,7 +42,10 @@ impl<P: Platform> Poller<P> {
             incoming: Incoming::new(platform.clone(), me, out.settings()),
             timers: Timers::new(platform.now(), out.settings().probe_interval),
             reports,
-            next_probed_seat: me.seat(),
+            probes: Probes::new(me.seat()),
+            roster: platform.view().roster(),
+            is_roster_new: false,
+            shortages: platform.view().shortages(),
             has_lost_seat: false,
         }
     }
@@ -113,12 +121,28 @@ impl<P: Platform> Poller<P> {
     /// Answers the bell, and says whether a seat has changed. It runs no callback.
     #[inline]
     fn answer(&mut self, out: &mut Outgoing<P>) -> bool {
-        let has_changed =
-            !self.incoming.bell().is_quiet() && self.incoming.answer() & Bell::ROSTER != 0;
-        if has_changed {
+        let reasons = if self.incoming.bell().is_quiet() { 0 } else { self.incoming.answer() };
+        if reasons & Bell::ROSTER != 0 {
             self.review(out);
         }
-        has_changed
+        if reasons & Bell::SHORTAGE != 0 {
+            self.answer_shortage(out);
+        }
+        core::mem::take(&mut self.is_roster_new) || reasons & Bell::ROSTER != 0
+    }
+
+    /// Gives back what this process holds idle, if a claim has failed since the last time.
+    #[cold]
+    fn answer_shortage(&mut self, out: &mut Outgoing<P>) {
+        let platform = self.incoming.platform();
+        let shortages = platform.view().shortages();
+        if core::mem::replace(&mut self.shortages, shortages) != shortages {
+            out.release_fragments();
+            platform.release_idle();
+            if let Ok(membership) = platform.membership() {
+                membership.answer_shortages(platform.view(), shortages);
+            }
+        }
     }
 
     /// Reads the clock, and does what is due. It runs no callback.
@@ -128,25 +152,24 @@ impl<P: Platform> Poller<P> {
             self.incoming.sweep();
         }
         if self.timers.take_probe() {
-            let (platform, next) = (self.incoming.platform(), &mut self.next_probed_seat);
-            let view = platform.view();
-            let seats = (*next..view.header().seats).chain(0..*next);
-            let is_alive =
-                |&seat: &usize| view.tenant(seat).is_some_and(|(_, is)| is != Standing::Gone);
-            platform.probe(
-                seats.filter(is_alive).take(PROBES_AT_ONCE).inspect(|seat| *next = seat + 1),
-            );
+            let (incoming, digest) = (&self.incoming, self.roster.digest);
+            let watches = |seat| incoming.has_link(seat) || out.peers().watches(seat);
+            self.probes.run(&**incoming.platform(), self.roster.taken, watches);
             // Whoever should have rung the bell may have died first.
             self.review(out);
+            self.is_roster_new |= self.roster.digest != digest;
             self.incoming.trim();
+            out.age_fragments(self.timers.take_trim());
+            self.answer_shortage(out);
         }
     }
 
     /// Brings both halves up to date with the seats.
     #[cold]
     fn review(&mut self, out: &mut Outgoing<P>) {
+        self.roster = self.incoming.platform().view().roster();
         self.incoming.review(0..self.incoming.platform().view().header().seats);
-        out.review();
+        out.review(self.roster.open);
         let (platform, me) = (self.incoming.platform(), out.peers().me());
         if platform.view().standing(me) != Standing::Open
             && !core::mem::replace(&mut self.has_lost_seat, true)
@@ -154,7 +177,7 @@ impl<P: Platform> Poller<P> {
             let damage = Damage("this endpoint's seat was overwritten");
             out.peers_mut().push_departure((me, Some(damage.into())));
         }
-        if platform.view().tenants().any(|(_, standing)| standing == Standing::Gone) {
+        if self.roster.gone > 0 {
             platform.reclaim();
         }
     }
@@ -169,7 +192,9 @@ impl<P: Platform> Poller<P> {
                 Some(departure) => departure,
                 None => {
                     let Some(ended) = self.incoming.pop_ended() else { return count };
-                    peers.platform().reclaim();
+                    if let Ok(membership) = peers.platform().membership() {
+                        membership.reclaim_from(peers.platform().view(), ended.0);
+                    }
                     ended
                 }
             };

@@ -20,8 +20,11 @@ pub(super) fn gone(view: &View, peer: PeerId) -> Error {
         _ if peer.seat() >= view.header().seats => "the region has no such seat",
         Standing::Open => "the peer has stopped reading from this endpoint",
         Standing::Joined => "the peer has no endpoint",
-        _ if view.closed_itself(peer) => "the peer has left",
-        _ => "the peer has died",
+        _ => match view.closed_itself(peer) {
+            Some(true) => "the peer has left",
+            Some(false) => "the peer has died",
+            None => "the peer has died, or left too many tenants ago to tell",
+        },
     };
     error(ErrorKind::PeerGone, what).with_detail(peer)
 }
@@ -55,7 +58,7 @@ impl Reports {
 
     /// Says whether a callback ran.
     pub(super) fn report(&mut self, view: &View, me: PeerId, (peer, damage): Departure) -> bool {
-        if damage.is_none() && view.closed_itself(peer) {
+        if damage.is_none() && view.closed_itself(peer) == Some(true) {
             return self.on_leave.as_mut().map(|callback| callback(peer)).is_some();
         }
         let error = damage.unwrap_or_else(|| gone(view, peer));

@@ -101,7 +101,8 @@ impl<P: Platform> Sender<P> {
         Ok(fragment)
     }
 
-    /// Sends one of its fragments with no copy, and leaves `fragment` empty.
+    /// Sends one of its fragments with no copy, or queues a copy of it, and leaves `fragment` empty.
+    #[inline]
     pub fn send_fragment(
         &mut self,
         peer: PeerId,
@@ -111,8 +112,8 @@ impl<P: Platform> Sender<P> {
         if !self.0.owns(fragment) {
             return Err(invalid("the fragment belongs to another endpoint"));
         }
-        let len = fragment.bytes().len();
-        Ok(self.submit(peer, tag, len, (), |()| Payload::Fragment(fragment.take_slot(), len))?)
+        let seat = self.0.reach(peer, fragment.bytes().len())?;
+        self.0.send_fragment(seat, tag, fragment)
     }
 
     /// Lends a buffer of the region to `peer`, and gives it to `done` when it comes back.

@@ -21,8 +21,23 @@ pub struct Settings {
     pub return_after: usize,
     pub max_pending: usize,
     pub max_pending_bytes: usize,
+    pub max_set_aside: Option<usize>,
     pub probe_interval: Duration,
+    pub fitted: Fitted,
 }
+
+/// Which settings are only upper bounds, to be lowered where the region is small for its endpoints.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Fitted {
+    pub ring_size: bool,
+    pub initial_fragments: bool,
+    pub max_fragments: bool,
+}
+
+const SMALLEST_RING: usize = 4 << 10;
+/// However short the messages are, two peers can send each other this much before either receives.
+const LEAST_SET_ASIDE: usize = 16 << 20;
 
 impl Default for Settings {
     fn default() -> Self {
@@ -38,7 +53,9 @@ impl Default for Settings {
             return_after: 4 << 10,
             max_pending: 1024,
             max_pending_bytes: 16 << 20,
+            max_set_aside: None,
             probe_interval: Duration::from_millis(100),
+            fitted: Fitted { ring_size: true, initial_fragments: true, max_fragments: true },
         }
     }
 }
@@ -46,9 +63,10 @@ impl Default for Settings {
 impl Settings {
     pub(super) fn check(&self) -> Result<(), Error> {
         let interval = Duration::from_millis(1)..=Duration::from_secs(3600);
+        let rings = SMALLEST_RING..=256 << 20;
         let (eager, counts) = (self.eager_limit, self.initial_fragments);
         let rules = [
-            ((4 << 10..=256 << 20).contains(&self.ring_size), "ring_size is not 4 KiB to 256 MiB"),
+            (rings.contains(&self.ring_size), "ring_size is not 4 KiB to 256 MiB"),
             (eager > 0, "eager_limit is 0"),
             (eager <= self.max_fragment, "eager_limit is above max_fragment"),
             (self.max_fragment <= 1 << 30, "max_fragment is above 1 GiB"),
@@ -65,5 +83,21 @@ impl Settings {
     /// The inline limit, lowered to what the other settings allow.
     pub fn longest_inline(&self) -> usize {
         self.inline_limit.min(self.eager_limit).min(Writer::max_inline(self.ring_size))
+    }
+
+    /// The most bytes of messages that a blocking call sets aside.
+    pub fn most_set_aside(&self) -> usize {
+        self.max_set_aside.unwrap_or(self.max_message.max(LEAST_SET_ASIDE))
+    }
+
+    /// The least size of a new ring, and the size to prefer. At that size, rings between all the
+    /// open `endpoints` would take an eighth of a heap of `capacity` bytes.
+    pub(super) fn ring_sizes(&self, capacity: usize, endpoints: usize) -> (usize, usize) {
+        let mut least = if self.fitted.ring_size { SMALLEST_RING } else { self.ring_size };
+        while Writer::max_inline(least) < self.longest_inline() {
+            least *= 2;
+        }
+        let fitting = 1 << (capacity / 8 / endpoints.max(1).pow(2)).max(1).ilog2();
+        (least, self.ring_size.min(fitting).max(least))
     }
 }

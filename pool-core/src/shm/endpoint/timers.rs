@@ -1,8 +1,9 @@
-//! When an endpoint reads the clock, stops polling idle rings, and probes for dead peers.
+//! When an endpoint reads the clock, stops polling idle rings, probes, and trims its fragments.
 
 use core::time::Duration;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(2);
+const TRIM_INTERVAL: Duration = Duration::from_millis(500);
 const MOST_CALLS_PER_CLOCK: u32 = 128;
 
 pub(super) struct Timers {
@@ -13,13 +14,21 @@ pub(super) struct Timers {
     now: Duration,
     next_sweep: Duration,
     next_probe: Duration,
+    next_trim: Duration,
     probe_interval: Duration,
 }
 
 impl Timers {
     pub(super) fn new(now: Duration, probe_interval: Duration) -> Self {
-        let next_probe = now + probe_interval;
-        Self { countdown: 0, calls_per_clock: 1, now, next_sweep: now, next_probe, probe_interval }
+        Self {
+            countdown: 0,
+            calls_per_clock: 1,
+            now,
+            next_sweep: now,
+            next_probe: now + probe_interval,
+            next_trim: now + TRIM_INTERVAL,
+            probe_interval,
+        }
     }
 
     #[inline(always)]
@@ -57,6 +66,11 @@ impl Timers {
     #[inline]
     pub(super) fn take_probe(&mut self) -> bool {
         take(&mut self.next_probe, self.now, self.probe_interval)
+    }
+
+    /// Whether a trim is due. If so it counts as done.
+    pub(super) fn take_trim(&mut self) -> bool {
+        take(&mut self.next_trim, self.now, TRIM_INTERVAL)
     }
 
     pub(super) fn until_probe(&self) -> Duration {

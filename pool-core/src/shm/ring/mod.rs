@@ -4,10 +4,15 @@
 //! word that holds the stamp of the current lap, so the receiver polls the very cache line that
 //! brings the message. The receiver hands cells back by storing its position as the credit.
 
+mod loans;
 mod reader;
+#[cfg(feature = "alloc")]
+mod references;
 mod writer;
 
 pub use reader::{Body, Peek, Reader, Record, ReturnPath};
+#[cfg(feature = "alloc")]
+pub(super) use references::{in_use, is_drained};
 pub use writer::Writer;
 
 use super::bell::Bell;
@@ -22,12 +27,18 @@ const SENDER: usize = 0;
 const LEN: usize = 4;
 /// Sender: the wake flag for credit and loans.
 const SENDER_FLAG: usize = 8;
+/// Sender: where the entries of later loan slots are. See [`loans`].
+const LOAN_TABLE: usize = 12;
 /// Receiver: the wake flag for messages. It starts raised.
 const RECEIVER_FLAG: usize = 64;
 /// Receiver: 0, then [`HELD`], then [`DONE`].
 const READER_STATE: usize = 68;
+/// Receiver: 1 once it will read no more records, although it may still hold loans.
+const DRAINED: usize = 72;
 /// Receiver: how many bytes of cells it has finished with, wrapping.
 const CREDIT: usize = 128;
+/// Sender: the entries of the first loan slots.
+const FIRST_LOANS: usize = 192;
 /// Receiver: pairs of words with a bit for each of 32 loan slots, and a return flips one of the two.
 /// The first word is the reader's alone, which spares it a locked instruction.
 const RETURNS: usize = 256;
@@ -78,6 +89,8 @@ const WRAP: u32 = 6;
 pub(super) struct Ends {
     pub(super) me: PeerId,
     pub(super) heap: SharedBytes,
+    /// The logarithm of the chunk size.
+    pub(super) chunk_shift: u32,
     /// The other end's bell.
     pub(super) bell: Bell,
     /// The other end's state word.

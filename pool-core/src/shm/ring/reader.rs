@@ -233,6 +233,12 @@ impl ReturnPath {
         self.notify();
     }
 
+    /// Says that no more records will be read, so that only the loans are still in use.
+    pub fn stop_reading(&self) {
+        // Release: our reads of the fragments are over.
+        self.ring.word(DRAINED).store(1, Release);
+    }
+
     /// Says that nothing will touch the ring or its loans again.
     pub fn finish(&self) {
         self.ring.word(READER_STATE).store(DONE, Release);

@@ -35,17 +35,22 @@ pub struct Writer {
     returns: [u32; LOAN_WORDS],
     /// How many words of `lent` have been used since it was last empty.
     lent_words: usize,
+    /// The entries of the later loan slots. It is `Some(None)` if there was no room for them.
+    loan_table: Option<Option<SharedBytes>>,
 }
 
 impl Writer {
     /// The most that the record of a fragment, a beginning or a loan needs.
     pub const REFERENCE_LEN: usize = 16;
+    /// The bytes to claim for [`set_loan_table`](Self::set_loan_table).
+    pub const LOAN_TABLE_LEN: usize = loans::TABLE_LEN;
 
     pub(in crate::shm) fn new(ring: SharedBytes, ends: Ends, receiver: PeerId) -> Self {
         // Unnamed words too, so that a later release can take 0 there for "not known".
         (0..=CONTROL_LEN).step_by(4).for_each(|at| ring.word(at).store(0, Relaxed));
         ring.word(SENDER).store(ends.me.to_bits(), Relaxed);
         ring.word(LEN).store(ring.len() as u32, Relaxed);
+        ring.word(LOAN_TABLE).store(loans::NO_TABLE, Relaxed);
         ring.word(RECEIVER_FLAG).store(1, Relaxed);
         let writer = Self {
             cells: cells(ring),
@@ -63,6 +68,7 @@ impl Writer {
             lent: [0; LOAN_WORDS],
             returns: [0; LOAN_WORDS],
             lent_words: 0,
+            loan_table: None,
         };
         writer.set_wake_flag(false);
         writer
@@ -167,6 +173,29 @@ impl Writer {
         self.push(BEGIN, tag, 0, |record| record.word(EXTRA).store(len, Relaxed));
     }
 
+    /// Whether the next loan must wait for [`set_loan_table`](Self::set_loan_table).
+    #[inline]
+    pub fn needs_loan_table(&self) -> bool {
+        self.lent[0].trailing_ones() as usize >= loans::SLOTS_IN_RING && self.loan_table.is_none()
+    }
+
+    /// Gives it chunks in which to note its later loans. With none, a loan that outlives this
+    /// process keeps all of its chunks from being freed.
+    pub fn set_loan_table(&mut self, table: Option<SharedBytes>) {
+        let place = table.map_or(loans::UNKNOWN, |table| {
+            table.part(0, loans::TABLE_LEN).words().for_each(|word| word.store(0, Relaxed));
+            loans::TABLE_AT
+                + ((table.addr() - self.ends.heap.addr()) >> self.ends.chunk_shift) as u32
+        });
+        self.ring.word(LOAN_TABLE).store(place, Release);
+        self.loan_table = Some(table);
+    }
+
+    /// What was claimed for it: the ring, and any table of loans.
+    pub fn claims(&self) -> impl Iterator<Item = SharedBytes> + use<> {
+        self.loan_table.flatten().into_iter().chain([self.ring])
+    }
+
     /// Lends bytes of the heap, and returns the loan's slot. It sends nothing if all are in use.
     pub fn lend(&mut self, tag: u8, bytes: SharedBytes) -> Option<usize> {
         let word = self.lent.iter().position(|&bits| bits != u32::MAX)?;
@@ -174,6 +203,14 @@ impl Writer {
         self.lent[word] |= 1 << (slot % 32);
         self.lent_words = self.lent_words.max(word + 1);
         let offset = (bytes.addr() - self.ends.heap.addr()) as u64;
+        if let Some(entry) = loans::entry(self.ring, self.loan_table.flatten(), slot) {
+            let shift = self.ends.chunk_shift;
+            let (first, last) =
+                (offset >> shift, (offset + bytes.len() as u64 + (1 << shift) - 1) >> shift);
+            let returned = self.returns[word] >> (slot % 32) & 1;
+            entry.word(0).store(first as u32, Relaxed);
+            entry.word(4).store(((last - first) as u32) << 1 | returned, Relaxed);
+        }
         self.push(LOAN, tag, 16, |record| {
             record.word(EXTRA).store(slot as u32, Relaxed);
             record.store_wide(PAYLOAD, offset);
@@ -209,9 +246,7 @@ impl Writer {
     }
 
     fn returned(&self, word: usize) -> u32 {
-        // Acquire: the borrower's accesses are over.
-        let flips = |at| self.ring.word(RETURNS + 8 * word + at).load(Acquire);
-        flips(0) ^ flips(4) ^ self.returns[word]
+        loans::return_bits(self.ring, word) ^ self.returns[word]
     }
 
     /// Asks the receiver to ring our bell when it hands something back, or to stop. After asking,

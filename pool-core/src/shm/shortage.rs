@@ -1,0 +1,51 @@
+//! Asking the other processes for what they hold idle.
+//!
+//! A claim that fails adds one to a count in the header, and rings the endpoints. A seat that has
+//! given back what it can stores the count that it saw. All of it is advice: no one must answer.
+
+use super::bell::Bell;
+use super::header::SHORTAGES;
+use super::seats::{PeerId, Standing};
+use super::view::{ANSWERED, PROCESS, View};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+impl View {
+    /// A count that changes whenever a claim fails.
+    #[inline]
+    pub fn shortages(&self) -> u32 {
+        self.bytes().word(SHORTAGES).load(Relaxed)
+    }
+
+    pub(super) fn report_shortage(&self) {
+        self.bytes().word(SHORTAGES).fetch_add(1, Relaxed);
+        for (peer, standing) in self.tenants() {
+            if standing == Standing::Open && self.keeps_full_record(peer.seat()) {
+                self.bell(peer.seat()).ring(Bell::SHORTAGE);
+            }
+        }
+    }
+
+    /// Says that `me` has a pool or an endpoint, and so will answer. `process` is not 0.
+    pub(super) fn promise_answers(&self, me: PeerId, process: u32) {
+        let promised = self.record(me.seat()).word(PROCESS);
+        if promised.load(Relaxed) == 0 {
+            self.answer_shortages(me, self.shortages());
+            promised.store(process, Relaxed);
+        }
+    }
+
+    pub(super) fn answer_shortages(&self, me: PeerId, shortages: u32) {
+        // Release: the asker sees the chunks that were freed.
+        self.record(me.seat()).word(ANSWERED).store(shortages, Release);
+    }
+
+    /// Each tenant outside `process` that has promised to answer, with its last answer.
+    pub fn answers(&self, process: u32) -> impl Iterator<Item = (PeerId, u32)> {
+        self.tenants().filter_map(move |(peer, standing)| {
+            let record = self.record(peer.seat());
+            let is_other = ![0, process].contains(&record.word(PROCESS).load(Relaxed));
+            (standing != Standing::Gone && is_other)
+                .then(|| (peer, record.word(ANSWERED).load(Acquire)))
+        })
+    }
+}
