@@ -168,7 +168,7 @@ impl View {
     }
 
     /// Whether `count` chunks are free. Claims start at the bottom, so this starts at the top.
-    pub(super) fn has_free_chunks(&self, count: usize) -> bool {
+    pub fn has_free_chunks(&self, count: usize) -> bool {
         let free = (0..self.chunks()).rev().filter(|&at| self.owner(at).load(Relaxed) == FREE);
         free.take(count).count() == count
     }

@@ -22,14 +22,6 @@ pub enum Need {
     Essential,
 }
 
-/// The chunks that pools, areas and objects leave free, so that endpoints can still open rings in a
-/// full region. It is a sixteenth of the heap at most, and nothing while no endpoint is open.
-fn reserve(view: &View) -> usize {
-    let (header, open) = (view.header(), view.roster().open);
-    let rings = if open == 0 { 0 } else { open * open + 2 * header.seats };
-    (rings * 8192_usize.div_ceil(header.chunk_size)).min(view.chunks() / 16)
-}
-
 /// What a process privately knows of its seat. No method waits for another process.
 #[derive(Debug)]
 pub struct Membership<L> {
@@ -94,7 +86,7 @@ impl<L: Locks> Membership<L> {
         node: u32,
     ) -> Result<SharedBytes, Error> {
         let claim = |claims: &mut Claims| claims.claim(view, len, align, node);
-        self.claim_leaving(view, || reserve(view), true, claim).map_err(|it| it.with_request(len))
+        self.claim_leaving(view, || view.reserved_chunks(), true, claim).map_err(|it| it.with_request(len))
     }
 
     /// [`claim`](Self::claim) for an endpoint.
@@ -105,7 +97,7 @@ impl<L: Locks> Membership<L> {
         len: usize,
         node: u32,
     ) -> Result<SharedBytes, Error> {
-        let left = || if need == Need::Essential { 0 } else { reserve(view) / 2 };
+        let left = || if need == Need::Essential { 0 } else { view.reserved_chunks() / 2 };
         let claim = |claims: &mut Claims| claims.claim_next(view, len, node);
         (self.claim_leaving(view, left, need != Need::Preferred, claim))
             .map_err(|error| error.with_request(len))

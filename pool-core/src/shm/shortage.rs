@@ -1,4 +1,4 @@
-//! Asking the other processes for what they hold idle.
+//! A region that is short of room: what is kept back, and asking others for what they hold idle.
 //!
 //! A claim that fails adds one to a count in the header, and rings the endpoints. A seat that has
 //! given back what it can stores the count that it saw. All of it is advice: no one must answer.
@@ -10,6 +10,14 @@ use super::view::{ANSWERED, PROCESS, View};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 impl View {
+    /// The chunks that all but endpoints leave free, so that rings can still be opened in a full
+    /// region. It is a sixteenth of the heap at most, and nothing while no endpoint is open.
+    pub fn reserved_chunks(&self) -> usize {
+        let (header, open) = (self.header(), self.roster().open);
+        let rings = if open == 0 { 0 } else { open * open + 2 * header.seats };
+        (rings * 8192_usize.div_ceil(header.chunk_size)).min(self.chunks() / 16)
+    }
+
     /// A count that changes whenever a claim fails.
     #[inline]
     pub fn shortages(&self) -> u32 {
