@@ -465,6 +465,10 @@ typedef struct pinpool_endpoint_options {
   size_t max_pending;
   // The most bytes to copy into one peer's pending queue.
   size_t max_pending_bytes;
+  // The most bytes of incoming messages to copy into private memory while a flush waits.
+  size_t max_set_aside;
+  // If not 0, a wait or a flush is PINPOOL_INTERRUPTED when a signal's handler runs while it sleeps.
+  size_t interruptible;
 } pinpool_endpoint_options;
 
 // Names an endpoint in its region, and no later one in the same seat. It is never 0.
@@ -488,6 +492,8 @@ typedef struct pinpool_endpoint_stats {
   size_t pending;
   // Its blocks that peers have on loan.
   size_t loans_out;
+  // The private memory that holds the messages which a flush has set aside.
+  size_t set_aside_bytes;
 } pinpool_endpoint_stats;
 
 // A message that has arrived.
@@ -573,6 +579,9 @@ typedef void (*pinpool_file_fn)(void *context, const char *path);
 
 // A bug in pinpool. Stop using the handle.
 #define PINPOOL_INTERNAL 20
+
+// A signal's handler ran during a wait that was asked to end for that.
+#define PINPOOL_INTERRUPTED 21
 
 // The device may not write on this process's behalf.
 #define PINPOOL_READ_ONLY 1
@@ -1056,8 +1065,9 @@ pinpool_status pinpool_send_buffer_get_stats(struct pinpool_send_buffer *buffer,
                                              struct pinpool_send_buffer_stats *stats,
                                              struct pinpool_error *error);
 
-// Creates a region and reserves all its space. It never adopts or deletes an existing file. Making
-// or opening a region installs an at-fork handler, which keeps a child out of its parent's seat.
+// Creates a region and reserves all its space. The only file that it replaces is that of a region
+// whose processes have all died, and that was not made to persist. Making or opening a region
+// installs an at-fork handler, which keeps a child out of its parent's seat.
 pinpool_status pinpool_region_create(const struct pinpool_region_options *options,
                                      struct pinpool_region **region,
                                      struct pinpool_error *error);

@@ -52,6 +52,8 @@ pub const PINPOOL_NOT_READY: pinpool_status = 18;
 pub const PINPOOL_BACKEND: pinpool_status = 19;
 /// A bug in pinpool. Stop using the handle.
 pub const PINPOOL_INTERNAL: pinpool_status = 20;
+/// A signal's handler ran during a wait that was asked to end for that.
+pub const PINPOOL_INTERRUPTED: pinpool_status = 21;
 
 /// The details of a failure. A call that succeeds does not write it.
 #[repr(C)]
@@ -90,6 +92,7 @@ fn status_of(kind: ErrorKind) -> pinpool_status {
         ErrorKind::Corrupt => PINPOOL_CORRUPT,
         ErrorKind::Incompatible => PINPOOL_INCOMPATIBLE,
         ErrorKind::NotReady => PINPOOL_NOT_READY,
+        ErrorKind::Interrupted => PINPOOL_INTERRUPTED,
         _ => PINPOOL_BACKEND,
     }
 }

@@ -88,8 +88,9 @@ unsafe fn as_path<'a>(name: *const c_char) -> Result<Option<&'a Path>, Error> {
     Ok(bytes.contains(&b'/').then(|| OsStr::from_bytes(bytes).as_ref()))
 }
 
-/// Creates a region and reserves all its space. It never adopts or deletes an existing file. Making
-/// or opening a region installs an at-fork handler, which keeps a child out of its parent's seat.
+/// Creates a region and reserves all its space. The only file that it replaces is that of a region
+/// whose processes have all died, and that was not made to persist. Making or opening a region
+/// installs an at-fork handler, which keeps a child out of its parent's seat.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_region_create(
     options: *const pinpool_region_options,

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <signal.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -232,6 +233,37 @@ TEST(a_forked_child_destroys_what_it_inherited_and_the_parent_keeps_its_seat)
     CHECK(receive(second, PINPOOL_OK).tag == 3);
     leave(first);
     leave(second);
+}
+
+static void ignore(int number)
+{
+    (void)number;
+}
+
+TEST(a_signal_interrupts_a_flush_that_sets_messages_aside)
+{
+    static char bytes[8 * MIB];
+    struct seat peer = sit_in_new(NULL), seat;
+    OK(region_reopen, peer.region, &seat.region);
+    OK(endpoint_create, seat.region, OPTIONS(pinpool_endpoint_options, .max_set_aside = 1, .interruptible = 1), &seat.endpoint);
+    OK(endpoint_id, seat.endpoint, &seat.id);
+    OK(endpoint_send, peer.endpoint, seat.id, 1, bytes, 1000);
+    OK(endpoint_send, peer.endpoint, seat.id, 2, bytes, 1000);
+    OK(endpoint_send, seat.endpoint, peer.id, 0, bytes, sizeof bytes);
+
+    struct sigaction action = {.sa_handler = ignore, .sa_flags = SA_RESTART};
+    struct itimerval often = {{0, 20000}, {0, 20000}}, never = {{0, 0}, {0, 0}}, old;
+    CHECK(sigaction(SIGALRM, &action, NULL) == 0 && setitimer(ITIMER_REAL, &often, &old) == 0);
+    FAILS(PINPOOL_INTERRUPTED, "signal", endpoint_flush, seat.endpoint, -1);
+    CHECK(setitimer(ITIMER_REAL, &never, NULL) == 0 && signal(SIGALRM, SIG_DFL) != SIG_ERR);
+    CHECK(setitimer(ITIMER_REAL, &old, NULL) == 0);
+
+    pinpool_endpoint_stats stats = {.struct_size = sizeof stats};
+    OK(endpoint_get_stats, seat.endpoint, &stats);
+    CHECK(stats.set_aside_bytes >= 1000 && stats.set_aside_bytes < 2000);
+    CHECK(receive(seat, PINPOOL_OK).tag == 1 && receive(seat, PINPOOL_OK).tag == 2);
+    leave(seat);
+    leave(peer);
 }
 
 static void note_file(void *context, const char *path)

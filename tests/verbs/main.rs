@@ -7,6 +7,7 @@ mod libraries;
 mod owners;
 mod refusals;
 mod transfers;
+mod windows;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -13,3 +13,5 @@ mod read;
 mod support;
 #[cfg(feature = "io-uring")]
 mod uring;
+#[cfg(feature = "io-uring")]
+mod windows;

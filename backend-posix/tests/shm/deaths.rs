@@ -4,10 +4,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use pinpool_core::Source;
+
 use crate::support::*;
 
 /// Forks a peer that runs `work` and then sleeps, and waits until it has.
-fn peer_that(
+pub fn peer_that(
     region: &Region,
     work: impl FnOnce(&mut Endpoint, &Pool<(), Shared>),
 ) -> (Child, PeerId) {
@@ -208,4 +210,88 @@ fn a_pool_gets_back_a_buffer_whose_borrower_dies_after_the_endpoint_has_ended() 
     assert_eq!(pool.poll(), 0);
     child.kill();
     assert_eq!(pool.poll(), 1);
+}
+
+#[test]
+fn a_dead_lender_keeps_only_what_is_on_loan_or_unread_even_if_its_reader_never_looks() {
+    const BLOCK: usize = 100_000;
+    let region = region();
+    let mut survivor = seat(&region).build().unwrap();
+    let me = survivor.id();
+    // More loans than the ring's own block can note, with other blocks between them.
+    let (child, _) = peer_that(&region, |endpoint, pool| {
+        for seed in 0..40 {
+            lend(endpoint, pool, me, &pattern(seed, BLOCK));
+            std::mem::forget(pool.alloc(BLOCK).unwrap());
+        }
+        [5000, 200_000].into_iter().for_each(|len| endpoint.send(me, 0, &pattern(0, len)).unwrap());
+        std::iter::from_fn(|| pool.alloc(BLOCK).ok()).for_each(std::mem::forget);
+    });
+    let mut loans: Vec<_> =
+        (0..30).map(|_| survivor.recv().unwrap().into_loan().unwrap()).collect();
+    child.kill();
+    let overwrite_the_rest = || {
+        let greedy = region.reopen().unwrap();
+        let claims = std::iter::from_fn(|| greedy.acquire(32 << 10, 1).ok());
+        claims
+            .map(|it| (unsafe { it.as_ptr().write_bytes(0xff, it.len()) }, it.len()).1)
+            .sum::<usize>()
+    };
+    let capacity = region.stats().capacity_bytes;
+    let at_first = overwrite_the_rest();
+    assert!(at_first > capacity / 3, "{at_first}");
+    loans.extend((30..40).map(|_| survivor.recv().unwrap().into_loan().unwrap()));
+    for len in [5000, 200_000] {
+        assert!(next(&mut survivor).1 == pattern(0, len));
+    }
+    assert!(loans.iter().zip(0..).all(|(loan, seed)| loan.to_vec() == pattern(seed, BLOCK)));
+
+    let kept = [(3, loans.remove(3)), (21, loans.remove(20))];
+    drop((loans, survivor));
+    let in_the_end = overwrite_the_rest();
+    assert!(in_the_end > capacity - (1 << 20), "{in_the_end}");
+    assert!(kept.iter().all(|(seed, loan)| loan.to_vec() == pattern(*seed, BLOCK)));
+    drop(kept);
+    assert_empty(&region);
+}
+
+#[test]
+fn a_dead_lenders_other_chunks_are_free_when_its_death_is_reported() {
+    let region = region();
+    let mut survivor = seat(&region).build().unwrap();
+    let me = survivor.id();
+    let (child, dead) = peer_that(&region, |endpoint, pool| {
+        lend(endpoint, pool, me, b"kept");
+        std::mem::forget(pool.alloc(12 << 20).unwrap());
+    });
+    let _loan = survivor.recv().unwrap().into_loan().unwrap();
+    child.kill();
+    assert_eq!(next_error(&mut survivor).0, dead);
+    assert!(region.stats().free_bytes > 15 << 20);
+}
+
+#[test]
+fn a_death_is_no_leave_however_many_have_had_the_seat_since_native_unsanitized() {
+    for (later, is_killed) in
+        [0, 30, 31, 32, 33, 64].into_iter().flat_map(|n| [(n, true), (n, false)])
+    {
+        let (region, (log, events)) = (region(), channel());
+        let (mut watcher, left) = (seat(&region).build().unwrap(), log.clone());
+        watcher.on_error(move |peer, _| log.send((peer, true)).unwrap());
+        watcher.on_leave(move |peer| left.send((peer, false)).unwrap());
+        let peer = if is_killed {
+            let (child, peer) = peer_that(&region, |_, _| ());
+            watcher.send(peer, 0, b"unread").unwrap();
+            (child.kill(), peer).1
+        } else {
+            let leaver = seat(&region).build().unwrap();
+            watcher.send(leaver.id(), 0, b"unread").unwrap();
+            leaver.id()
+        };
+        for _ in 0..later {
+            assert_eq!(seat(&region).build().unwrap().id().seat(), peer.seat());
+        }
+        until(|| (watcher.progress() > 0).then_some(()));
+        assert!(events.try_iter().eq([(peer, is_killed)]), "after {later}");
+    }
 }

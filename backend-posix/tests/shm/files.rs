@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pinpool_posix::shm::{Leftover, RegionBuilder};
@@ -148,7 +149,7 @@ fn a_full_file_system_fails_the_creation_and_keeps_no_file_native_unsanitized() 
             || fs::write("/proc/self/gid_map", format!("0 {gid} 1")).is_err()
             || libc::mount(tmpfs, target.as_ptr(), tmpfs, 0, options) != 0
         {
-            return skipped.store(1, std::sync::atomic::Ordering::SeqCst);
+            return skipped.store(1, SeqCst);
         }
         let error = Region::builder(8 << 20).path(&path).build().unwrap_err();
         let text = error.to_string();
@@ -158,13 +159,16 @@ fn a_full_file_system_fails_the_creation_and_keeps_no_file_native_unsanitized() 
             (ErrorKind::Exhausted, 0)
         );
 
+        let prefaulted = Region::builder(8 << 20).path(&path).build_prefaulted(2, |_| ());
+        assert_eq!(kind(prefaulted), ErrorKind::Exhausted);
+
         // What was created can be touched, however full the file system gets.
         let region = Region::builder(512 << 10).seats(2).path(&path).build().unwrap();
         assert!(fs::write(folder.path().join("hog"), vec![1; 1 << 20]).is_err());
         region.area("all", region.stats().capacity_bytes - 128).unwrap();
     })
     .join();
-    if skipped.load(std::sync::atomic::Ordering::SeqCst) == 1 {
+    if skipped.load(SeqCst) == 1 {
         pinpool_core::testing::skip("this user cannot mount a tmpfs in a namespace");
     }
 }
@@ -193,4 +197,43 @@ fn regions_work_after_the_main_thread_has_exited_native_unsanitized() {
         libc::syscall(libc::SYS_exit, 0);
     })
     .join();
+}
+
+#[test]
+fn a_killed_server_starts_again_at_its_path_unless_its_region_is_in_use_or_persists() {
+    let (folder, path) = place();
+    let die = |builder: RegionBuilder, before_the_end: &mut dyn FnMut()| {
+        let is_up = &shared_words(1)[0];
+        let server = fork(|| {
+            let region = builder.build().unwrap();
+            region.area("old", 1).unwrap();
+            is_up.store(1, SeqCst);
+            sleep_for_ever();
+        });
+        until(|| (is_up.load(SeqCst) == 1).then_some(()));
+        before_the_end();
+        server.kill();
+    };
+    let is_refused = |path: &Path| assert_eq!(kind(at(path).build()), ErrorKind::AlreadyExists);
+    let mut client = None;
+    die(at(&path), &mut || is_refused(&path));
+    die(at(&path), &mut || client = Some(Region::open_path(&path, NOW).unwrap()));
+    is_refused(&path);
+    drop(client);
+
+    // Of those who race to replace it, one does.
+    die(at(&path), &mut || ());
+    let link = folder.path().join("link");
+    std::os::unix::fs::symlink(&path, &link).unwrap();
+    is_refused(&link);
+    let rivals = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(|| at(&path).build())).map(|it| it.join().unwrap())
+    });
+    let [winner] = &rivals.iter().flatten().collect::<Vec<_>>()[..] else { panic!("{rivals:?}") };
+    assert_eq!(kind(winner.find_area("old")), ErrorKind::NotFound);
+    drop(rivals);
+
+    die(at(&path).persist(true), &mut || ());
+    is_refused(&path);
+    Region::open_path(&path, NOW).unwrap().find_area("old").unwrap();
 }

@@ -309,7 +309,16 @@ fn trusted_peers_give_references() {
     endpoint.send_fragment(me, 0, fragment).unwrap();
     endpoint.hand_over(me, 0, buffer).unwrap();
     assert_eq!(&*endpoint.recv().unwrap(), b"in");
-    assert_eq!(&*endpoint.recv().unwrap().into_loan().unwrap(), b"Loan");
+    let mut loan = endpoint.recv().unwrap().into_loan().unwrap();
+    assert_eq!(&*loan, b"Loan");
+
+    // So a loan can be sent on, or read into, as any other bytes.
+    AsMut::<[u8]>::as_mut(&mut loan)[0] = b'M';
+    endpoint.send_owned(me, 0, loan, |_, _| ()).unwrap();
+    assert_eq!(
+        std::io::read_to_string(std::io::Cursor::new(endpoint.recv().unwrap())).unwrap(),
+        "Moan"
+    );
 }
 
 #[test]

@@ -94,6 +94,19 @@ pub fn shared_words(count: usize) -> &'static [AtomicU64] {
     unsafe { std::slice::from_raw_parts(words.cast(), count) }
 }
 
+/// Has a handler, which asks for calls to be restarted, run over and over in this process.
+pub fn signal_every(period: Duration) {
+    extern "C" fn ignore(_: i32) {}
+    let period = libc::timeval { tv_sec: 0, tv_usec: period.as_micros() as _ };
+    let timer = libc::itimerval { it_interval: period, it_value: period };
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) = (ignore as *const () as _, libc::SA_RESTART);
+        assert_eq!(libc::sigaction(libc::SIGALRM, &action, std::ptr::null_mut()), 0);
+        assert_eq!(libc::syscall(libc::SYS_setitimer, libc::ITIMER_REAL, &timer, 0usize), 0);
+    }
+}
+
 pub fn sleep_for_ever() -> ! {
     loop {
         unsafe { libc::pause() };

@@ -176,3 +176,24 @@ fn a_wait_ends_for_a_loan_that_returns_after_its_borrower_has_left() {
     loans.pop();
     assert!(a.wait(Duration::ZERO).unwrap() && a.progress() == 1);
 }
+
+#[test]
+fn a_signal_ends_the_waits_of_an_interruptible_endpoint_and_of_no_other() {
+    let region = region();
+    fork(|| {
+        let mut deaf = sleeper(&region);
+        let mut me = seat(&region).interruptible(true).probe_interval(PATIENCE).build().unwrap();
+        signal_every(Duration::from_millis(2));
+        assert_eq!(kind(me.wait(PATIENCE)), ErrorKind::Interrupted);
+        let long = vec![0; 4 << 20];
+        assert_eq!(kind(me.send_blocking(deaf.id(), 0, &long, PATIENCE)), ErrorKind::Interrupted);
+        me.send(deaf.id(), 0, &pattern(0, long.len())).unwrap();
+        assert_eq!(kind(me.flush(PATIENCE)), ErrorKind::Interrupted);
+
+        // The interrupted send delivered nothing, and the flush lost nothing.
+        let got = until(|| (me.progress(), deaf.recv().map(|it| it.to_vec())).1);
+        assert!(got == pattern(0, long.len()) && deaf.recv().is_none());
+        assert_eq!(deaf.wait(Duration::from_millis(20)), Ok(false));
+    })
+    .join();
+}

@@ -38,6 +38,10 @@ pub struct pinpool_endpoint_options {
     pub max_pending: usize,
     /// The most bytes to copy into one peer's pending queue.
     pub max_pending_bytes: usize,
+    /// The most bytes of incoming messages to copy into private memory while a flush waits.
+    pub max_set_aside: usize,
+    /// If not 0, a wait or a flush is PINPOOL_INTERRUPTED when a signal's handler runs while it sleeps.
+    pub interruptible: usize,
 }
 
 /// An endpoint's limits, and what it holds now.
@@ -59,6 +63,8 @@ pub struct pinpool_endpoint_stats {
     pub pending: usize,
     /// Its blocks that peers have on loan.
     pub loans_out: usize,
+    /// The private memory that holds the messages which a flush has set aside.
+    pub set_aside_bytes: usize,
 }
 growable!(pinpool_endpoint_options, pinpool_endpoint_stats);
 
@@ -74,8 +80,9 @@ pub unsafe extern "C" fn pinpool_endpoint_create(
         let given = args::read(options)?;
         let mut endpoint = options::apply! {
             Endpoint::builder(&get(region)?.0), given, ring_size, inline_limit, eager_limit,
-            max_fragment, max_fragments, max_message, max_pending, max_pending_bytes
+            max_fragment, max_fragments, max_message, max_pending, max_pending_bytes, max_set_aside
         }
+        .interruptible(given.interruptible != 0)
         .build()?;
         let departures = Arc::<Departures>::default();
         let (died, left) = (departures.clone(), departures.clone());
@@ -179,7 +186,8 @@ pub unsafe extern "C" fn pinpool_endpoint_get_stats(
             stats,
             stats!(pinpool_endpoint_stats, info,
             [inline_limit, eager_limit, max_fragment, max_message],
-            fragments: held.fragments, pending: held.pending, loans_out: held.loans_out),
+            fragments: held.fragments, pending: held.pending, loans_out: held.loans_out,
+            set_aside_bytes: held.set_aside_bytes),
         )
     })
 }

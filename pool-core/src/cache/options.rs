@@ -38,6 +38,8 @@ pub(super) struct Options {
     pub merge_limit: Option<usize>,
     pub page_size: usize,
     pub allows_remote: bool,
+    /// No memory goes away before the cache does, so a pin by address can be kept like any other.
+    pub memory_stays: bool,
 }
 
 /// The options, completed from the registrar's limits. Short of a checkpoint, only the byte budget

@@ -61,6 +61,13 @@ impl Span<'_> {
         Some(Self { ptr: self.ptr.wrapping_add(start), len, ..self })
     }
 
+    /// Its address and length.
+    #[doc(hidden)]
+    #[inline]
+    pub fn extent(&self) -> (usize, usize) {
+        (self.ptr.addr(), self.len)
+    }
+
     #[inline(always)]
     pub(super) fn is_in_block(&self) -> bool {
         self.block.1 != 0

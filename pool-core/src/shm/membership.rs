@@ -86,7 +86,8 @@ impl<L: Locks> Membership<L> {
         node: u32,
     ) -> Result<SharedBytes, Error> {
         let claim = |claims: &mut Claims| claims.claim(view, len, align, node);
-        self.claim_leaving(view, || view.reserved_chunks(), true, claim).map_err(|it| it.with_request(len))
+        self.claim_leaving(view, || view.reserved_chunks(), true, claim)
+            .map_err(|it| it.with_request(len))
     }
 
     /// [`claim`](Self::claim) for an endpoint.

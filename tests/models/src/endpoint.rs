@@ -94,6 +94,7 @@ impl World<'_> {
             12 => self.sleep(me),
             13 => self.return_loans(me),
             14 if op < 64 => self.end_task(me, op < 32),
+            14 if op < 128 => self.take_all(me),
             15 if may_scribble => {
                 // The tables, or the start of a chunk.
                 let offset =
@@ -211,6 +212,15 @@ impl World<'_> {
         task.is_asleep = task.endpoint.prepare_sleep(Interest::All).is_some()
             && task.endpoint.sender.pending(task.endpoint.sender.id()) == 0;
         self.reached.sleeps += usize::from(task.is_asleep);
+    }
+
+    /// Overwrites every chunk that can be had, which frees what the dead owned, and asks the living
+    /// for their idle fragments. No message or loan may suffer.
+    fn take_all(&mut self, me: usize) {
+        let platform = &self.tasks[me].platform;
+        let claims: Vec<_> = std::iter::from_fn(|| platform.claim(4096, 1).ok()).collect();
+        claims.iter().for_each(|chunk| chunk.write(&[0xee; 4096]));
+        claims.into_iter().for_each(|chunk| platform.release(chunk));
     }
 
     fn return_loans(&mut self, me: usize) {

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use pinpool_core::cache::Span;
 use pinpool_core::shm::{PeerId, protocol};
 use pinpool_core::{Error, Host, Shared};
 
@@ -104,6 +105,26 @@ macro_rules! deref_if_trusted {
     };
 }
 
+/// The bytes as a range to get keys for.
+macro_rules! spans {
+    ($type:ident) => {
+        impl<'a, M> From<&'a $type<M>> for Span<'a> {
+            #[inline]
+            fn from(bytes: &'a $type<M>) -> Self {
+                // SAFETY: the borrowed value keeps them mapped.
+                unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) }
+            }
+        }
+
+        impl<'a, M> From<&'a mut $type<M>> for Span<'a> {
+            #[inline]
+            fn from(bytes: &'a mut $type<M>) -> Self {
+                Self::from(&*bytes)
+            }
+        }
+    };
+}
+
 /// A whole message, to be read before the endpoint is used again.
 ///
 /// Unless it came in pieces it is still in the sender's memory, so reading it is its only copy.
@@ -169,6 +190,7 @@ impl<M> Loan<M> {
 }
 
 deref_if_trusted!(mut Loan<Host>);
+spans!(Loan);
 
 /// The core's value gives the memory back.
 impl<M> Drop for Loan<M> {
@@ -211,6 +233,7 @@ impl<M> Fragment<M> {
 }
 
 deref_if_trusted!(mut Fragment<Host>);
+spans!(Fragment);
 
 /// The core's value gives the memory back.
 impl<M> Drop for Fragment<M> {

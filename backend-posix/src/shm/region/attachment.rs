@@ -11,7 +11,7 @@ use pinpool_core::shm::protocol::{ForkGuard as _, Membership, Platform, View, er
 use pinpool_core::source::Sharing;
 use pinpool_core::{Allowances, Error, ErrorKind, Fallbacks};
 
-use super::answers::SlowPeers;
+use super::answers::{PATIENCE, SlowPeers};
 use super::locks::{LockFile, is_at};
 use super::mapping::Mapping;
 use super::{files, storage};
@@ -181,7 +181,7 @@ impl Platform for Attachment {
 
     fn wait_for_answers(&self) -> bool {
         // Whoever waits has given back all that it can.
-        self.slow_peers.wait(&self.view, self.process(), || self.answer(self.shortages()))
+        self.slow_peers.wait(&self.view, self.process(), PATIENCE, || self.answer(self.shortages()))
     }
 }
 

@@ -18,7 +18,7 @@ use super::locks::{LockFile, is_at};
 use super::mapping::{Mapping, page_size_of};
 use super::storage::{self, Prefault};
 use crate::shm::sys::{self, os_error};
-use crate::{HugePageSize, HugePages, Numa, memory, os};
+use crate::{HugePageSize, HugePages, Numa, os};
 
 /// The settings of a new [`Region`].
 #[derive(Clone, Debug)]
@@ -159,6 +159,14 @@ impl RegionBuilder {
             Some(path) => error.with_detail(path.display()),
             None => error,
         })?;
+        // A file with a path has been mapped anew under it. One on a disk has only been reserved.
+        match prefault.filter(|_| path.is_some()) {
+            Some(it) if storage::is_in_memory(attachment.file()) => {
+                it.silent().map(attachment.mapping())?;
+            }
+            Some(mut it) => it.map(attachment.mapping())?,
+            None => {}
+        }
         event!(debug, "created a region of {} bytes at {path:?}", attachment.view().header().size);
         Ok(Region::new(attachment))
     }
@@ -290,15 +298,16 @@ impl RegionBuilder {
     ) -> io::Result<Fallbacks> {
         const MADV_COLLAPSE: i32 = 25;
         let (bytes, page) = (mapping.bytes(), mapping.page_size());
-        let populate = || memory::populate(bytes.as_ptr().as_ptr(), bytes.len(), page, 1);
+        let populate = || storage::populate(mapping, 0..bytes.len());
         if page > os::page_size() {
             // Huge pages take their node from the mapping, so they are reserved through it.
-            let populated = prefault.map_or_else(populate, |it| it.run(file, mapping));
+            let populated = prefault.map_or_else(populate, |it| it.allocate(mapping, false));
             return populated.map(|()| Fallbacks::empty());
         }
         storage::require_room(file, bytes.len() as u64)?;
         // `fallocate` holds the file's lock, whereas faults run side by side.
-        if prefault.is_none() || !storage::is_in_memory(file) {
+        let prefault = prefault.filter(|_| storage::is_in_memory(file));
+        if prefault.is_none() {
             storage::reserve_new(file, bytes.len() as u64)?;
         }
         let may_collapse =
@@ -309,7 +318,7 @@ impl RegionBuilder {
         } else if may_collapse {
             let _ = mapping.advise(libc::MADV_HUGEPAGE);
         }
-        prefault.map_or(Ok(()), |it| it.run(file, mapping))?;
+        prefault.map_or(Ok(()), |it| it.allocate(mapping, self.path.is_some() && !may_collapse))?;
         let collapsed = || populate().and_then(|()| mapping.advise(MADV_COLLAPSE)).is_ok();
         let wants_huge = matches!(self.huge_pages, HugePages::Prefer(_) | HugePages::Require(_));
         let fell_back = wants_huge && !(may_collapse && collapsed());

@@ -221,10 +221,7 @@ impl<M> Region<M> {
         threads: usize,
         progress: impl FnMut(usize) + Send,
     ) -> Result<(), Error> {
-        let (file, mapping) = (self.attachment.file(), self.attachment.mapping());
-        storage::Prefault::new(threads, progress)?.run(file, mapping).map_err(|cause| {
-            os_error("cannot fault the region in", &cause).with_request(self.size())
-        })
+        storage::Prefault::new(threads, progress)?.map(self.attachment.mapping())
     }
 
     /// Writes a file-backed region to its disk, and blocks until it is there.

@@ -6,6 +6,8 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pinpool_core::shm::protocol::SharedBytes;
 
@@ -20,6 +22,7 @@ const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORES
 pub(super) struct Mapping {
     bytes: SharedBytes,
     page: usize,
+    is_detached: AtomicBool,
 }
 
 /// What is known of the file system of `file`, which after a failure is all zero.
@@ -65,7 +68,8 @@ impl Mapping {
                 libc::munmap(start, skip);
             }
             libc::munmap(base.byte_add(len), align - skip);
-            Ok(Self { bytes: SharedBytes::new(NonNull::new_unchecked(mapped.cast()), len), page })
+            let bytes = SharedBytes::new(NonNull::new_unchecked(mapped.cast()), len);
+            Ok(Self { bytes, page, is_detached: false.into() })
         }
     }
 
@@ -77,11 +81,16 @@ impl Mapping {
         self.page
     }
 
+    #[inline]
+    pub(super) fn is_detached(&self) -> bool {
+        self.is_detached.load(Relaxed)
+    }
+
     fn raw(&self) -> (*mut libc::c_void, usize) {
         (self.bytes.as_ptr().as_ptr().cast(), self.bytes.len())
     }
 
-    /// Gives advice that changes no byte.
+    /// Gives advice that changes no byte of a shared mapping.
     pub(super) fn advise(&self, advice: i32) -> io::Result<()> {
         self.advise_on(0..self.bytes.len(), advice)
     }
@@ -101,6 +110,8 @@ impl Mapping {
 
     /// Puts private zeroes in the file's place, so that what still points here harms no one.
     pub(super) fn detach(&self) -> io::Result<()> {
+        // No other thread uses the region during an event.
+        self.is_detached.store(true, Relaxed);
         let (ptr, len) = self.raw();
         // SAFETY: the range is ours, and stays readable and writable.
         let mapped =

@@ -11,9 +11,11 @@ mod leftovers;
 mod locks;
 mod mapping;
 mod storage;
+mod windows;
 
 pub use area::Area;
 pub(super) use attachment::Attachment;
 pub use builder::RegionBuilder;
 pub use handle::{Region, RegionStats};
 pub use leftovers::Leftover;
+pub use windows::{Windows, WindowsBuilder};

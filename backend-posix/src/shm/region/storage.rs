@@ -12,6 +12,7 @@ use pinpool_core::Error;
 use pinpool_core::shm::protocol::invalid;
 
 use super::mapping::{Mapping, file_system_of};
+use crate::shm::sys::os_error;
 use crate::{memory, os};
 
 /// A multiple of 2 MiB, so that no two threads fill one page table.
@@ -72,6 +73,12 @@ pub(super) fn is_in_memory(file: &File) -> bool {
     kind == libc::TMPFS_MAGIC as u32 || kind == libc::HUGETLBFS_MAGIC as u32
 }
 
+/// Faults a range of offsets in for writing, on this thread.
+pub(super) fn populate(mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+    let part = mapping.bytes().part(range.start, range.len());
+    memory::populate(part.as_ptr().as_ptr(), part.len(), mapping.page_size(), 1)
+}
+
 /// How to fault a region in.
 pub(super) struct Prefault<F> {
     threads: usize,
@@ -94,18 +101,40 @@ impl<F: FnMut(usize) + Send> Prefault<F> {
         Ok(Self { threads, progress })
     }
 
-    /// Faults in all of `mapping`. A page that would have raised SIGBUS gives `EFAULT`.
-    pub(super) fn run(&mut self, file: &File, mapping: &Mapping) -> io::Result<()> {
-        let (bytes, page, is_in_memory) =
-            (mapping.bytes(), mapping.page_size(), is_in_memory(file));
-        let fault_in = |range: Range<usize>| {
-            let part = bytes.part(range.start, range.len());
-            // To fault a disk's pages in for writing would have them all written back.
-            match (!is_in_memory).then(|| mapping.advise_on(range, libc::MADV_POPULATE_READ)) {
-                Some(Ok(())) => Ok(()),
-                _ => memory::populate(part.as_ptr().as_ptr(), part.len(), page, 1),
+    /// The same threads, with no callback.
+    pub(super) fn silent(&self) -> Prefault<fn(usize)> {
+        Prefault { threads: self.threads, progress: |_| () }
+    }
+
+    /// Gives a new file [in memory](is_in_memory) its storage, by faulting it in. A page that cannot
+    /// be had gives `EFAULT`. If the mapping `is_temporary`, each thread empties its part of the page
+    /// tables again, which `munmap` would do on one.
+    pub(super) fn allocate(&mut self, mapping: &Mapping, is_temporary: bool) -> io::Result<()> {
+        self.run(mapping, |range| {
+            populate(mapping, range.clone())?;
+            if is_temporary {
+                let _ = mapping.advise_on(range, libc::MADV_DONTNEED);
             }
-        };
+            Ok(())
+        })
+    }
+
+    /// Faults in pages that have their storage. A read fault maps many at once, and leaves nothing
+    /// for a disk to write back. Kernels before 5.14 can only be made to write.
+    pub(super) fn map(&mut self, mapping: &Mapping) -> Result<(), Error> {
+        let read = |range| mapping.advise_on(range, libc::MADV_POPULATE_READ);
+        let outcome = self.run(mapping, |it| read(it.clone()).or_else(|_| populate(mapping, it)));
+        outcome.map_err(|cause| {
+            os_error("cannot fault the region in", &cause).with_request(mapping.bytes().len())
+        })
+    }
+
+    fn run(
+        &mut self,
+        mapping: &Mapping,
+        fault_in: impl Fn(Range<usize>) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        let (bytes, page) = (mapping.bytes(), mapping.page_size());
         let (step, progress) = (STEP.max(page), &mut self.progress);
         let job = Mutex::new(Job { next: 0, ready: 0, progress, failure: None });
         // After a panic in the callback the other threads stop too.

@@ -41,6 +41,7 @@ impl<K> Cache<K> {
             merge_limit: None,
             page_size: 4096,
             allows_remote: false,
+            memory_stays: false,
         };
         let (find_allocation, process_word, tables) = (None, None, None);
         CacheBuilder {
@@ -81,6 +82,17 @@ impl<R, D> CacheBuilder<R, D> {
     /// [`page_size`](Self::page_size) is at most the machine's. Unless a
     /// [`process_word`](Self::process_word) is set, no forked child uses or drops the cache.
     pub unsafe fn explicit(self) -> Self {
+        Self { mode: InvalidationMode::Caller(None), ..self }
+    }
+
+    /// [`explicit`](Self::explicit) for memory that outlives the cache. It keeps pins by address too.
+    ///
+    /// # Safety
+    ///
+    /// As `explicit`.
+    #[doc(hidden)]
+    pub unsafe fn for_lasting_memory(mut self) -> Self {
+        self.options.memory_stays = true;
         Self { mode: InvalidationMode::Caller(None), ..self }
     }
 

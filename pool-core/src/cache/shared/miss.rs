@@ -301,7 +301,8 @@ impl SharedCache {
             stage.set(Stage::Registered);
             self.join_neighbours(misses);
             // Asked each time, and afterwards, since a run-time list can gain such a member.
-            Ok(Some(entry.allocation_id().is_none() && keys.pins_by_address()))
+            let may_go = entry.allocation_id().is_none() && !self.options.memory_stays;
+            Ok(Some(may_go && keys.pins_by_address()))
         };
         let undo = |table: &mut Table| match stage.get() {
             Stage::Registered => {

@@ -10,6 +10,8 @@ use loom::thread::{self, JoinHandle};
 use super::{Interest, Settings};
 use crate::shm::bell::{Bell, MODELS_BARRIERS, Signals};
 use crate::shm::plain::{Plain, PlainRegion};
+use crate::shm::platform::Platform;
+use crate::shm::ring::Part;
 use crate::shm::shared_bytes::SharedBytes;
 use crate::sync::atomic::Ordering::Relaxed;
 
@@ -101,4 +103,44 @@ fn the_last_message_of_a_sender_that_leaves_is_delivered_and_its_chunks_come_bac
         assert_eq!((receive(&mut receiver), receiver.take_error()), (None, None));
         assert_eq!(region.view().free_chunks_count(), region.view().chunks());
     });
+}
+
+#[test]
+fn a_dead_senders_fragment_and_loan_are_reused_only_after_they_were_read() {
+    let mut model = loom::model::Builder::new();
+    (model.preemption_bound, model.max_branches) = (Some(2), 100_000);
+    let body = || {
+        let bytes = SharedBytes::from_static(vec![0; 5 * 1024].leak());
+        let region = PlainRegion::new(bytes, 2, Signals { wake: |_| (), barrier: true }).unwrap();
+        let (view, sender, survivor) = (*region.view(), region.attach(), region.attach());
+        let seat = |it: &Plain| it.membership().unwrap().seat_endpoint(&view, 0, 0).unwrap().0;
+        let (from, to) = (seat(&sender), seat(&survivor));
+        view.open(to, 8);
+        let [ring, fragment, loan] = [(); 3].map(|()| sender.claim(1, 1).unwrap());
+        let mut writer = view.offer_ring(from, to, ring.part(0, 512 + 128));
+        writer.fragment(Part::Whole, 0, fragment.part(0, 4));
+        writer.lend(0, loan.part(0, 4)).unwrap();
+        let reader = view.accept_ring(to, from).unwrap().unwrap();
+        sender.kill();
+
+        let path = reader.return_path();
+        let reading = spawn(move || {
+            fragment.read(&mut [0; 4]);
+            path.stop_reading();
+            loan.read(&mut [0; 4]);
+            path.give_back(0);
+        });
+        let reuse = || {
+            let claims = core::iter::from_fn(|| survivor.claim(1, 1).ok());
+            claims.map(|chunk| chunk.write(b"mine")).count()
+        };
+        let early = reuse();
+        reading.join().unwrap();
+        assert_eq!(early + reuse(), 2);
+    };
+    model.check(move || {
+        MODELS_BARRIERS.set(false);
+        spawn(body).join().unwrap();
+    });
+    MODELS_BARRIERS.set(true);
 }
