@@ -94,7 +94,7 @@ impl World<'_> {
             12 => self.sleep(me),
             13 => self.return_loans(me),
             14 if op < 64 => self.end_task(me, op < 32),
-            14 if op < 128 => self.take_all(me),
+            14 if op < 96 => self.take_all(me),
             15 if may_scribble => {
                 // The tables, or the start of a chunk.
                 let offset =
