@@ -2,6 +2,8 @@
 //!
 //! Regions and endpoints need the `posix` feature.
 
+#[cfg(feature = "alloc")]
+pub use pinpool_core::shm::ObjectId;
 pub use pinpool_core::shm::{LAYOUT_VERSION, PeerId};
 #[cfg(all(feature = "posix", not(loom)))]
 pub use pinpool_posix::shm::*;

@@ -6,9 +6,11 @@
 #![cfg(not(loom))]
 
 mod endpoint;
+mod objects;
 mod region;
 mod sys;
 
 pub use endpoint::*;
-pub use pinpool_core::shm::{LAYOUT_VERSION, PeerId};
+pub use objects::*;
+pub use pinpool_core::shm::{LAYOUT_VERSION, ObjectId, PeerId};
 pub use region::*;

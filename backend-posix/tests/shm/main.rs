@@ -9,6 +9,8 @@ mod deaths;
 mod events;
 mod files;
 mod messages;
+mod object_kills;
+mod objects;
 mod panics;
 mod regions;
 mod room;

@@ -25,12 +25,17 @@ const FIELDS_END: usize = 128;
 const FIELD_COUNT: usize = (FIELDS_END - FIELDS) / 4;
 /// A count of the claims that have failed.
 pub(super) const SHORTAGES: usize = 128;
+/// How many objects the table is to have room for, or 0 for the default.
+#[cfg(feature = "alloc")]
+pub(super) const OBJECT_CAPACITY: usize = 192;
 const PLACEMENTS: usize = 256;
 pub(super) const DIRECTORY: usize = 1024;
 
 /// Bits of the second field. A reader ignores those it does not know, whereas it refuses any
 /// unknown bit of the first field.
 const PERSIST: u32 = 1;
+/// A bit of the first field: some area does not start right after its label.
+const ALIGNED_AREAS: u32 = 1 << 8;
 
 /// The settings that a region was created with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,11 +136,15 @@ impl Header {
                 .with_count_limit("the newest known here", LAYOUT_VERSION as usize));
         }
         let fields: [u32; FIELD_COUNT] = core::array::from_fn(|index| word(FIELDS + 4 * index));
-        if checksum(&fields) != word(CHECKSUM) {
+        // `require_aligned_areas` changes two words, and may have got through only one of them.
+        let sum = word(CHECKSUM);
+        if checksum(&fields) != sum
+            && checksum(&with_required(fields, fields[0] ^ ALIGNED_AREAS)) != sum
+        {
             return Err(Damage("the region's header fails its checksum").into());
         }
         let [required, options, low, high, chunk_size, seats, ..] = fields;
-        if required != 0 {
+        if required & !ALIGNED_AREAS != 0 {
             return Err(newer("the region needs features of a newer release"));
         }
         let header = Self {
@@ -147,6 +156,20 @@ impl Header {
         header.check().map_err(|_| Damage("the region's header holds impossible settings"))?;
         if header.size > len { Err(truncated(header.size)) } else { Ok(header) }
     }
+}
+
+fn with_required(mut fields: [u32; FIELD_COUNT], required: u32) -> [u32; FIELD_COUNT] {
+    fields[0] = required;
+    fields
+}
+
+/// Makes releases that know no aligned areas refuse the region from now on.
+pub(super) fn require_aligned_areas(bytes: SharedBytes) {
+    bytes.word(FIELDS).fetch_or(ALIGNED_AREAS, Relaxed);
+    step("area: required");
+    let fields: [u32; FIELD_COUNT] =
+        core::array::from_fn(|index| bytes.word(FIELDS + 4 * index).load(Relaxed));
+    bytes.word(CHECKSUM).store(checksum(&fields), Release);
 }
 
 /// The runs bound to nodes. They are hints: the caller clamps them.

@@ -2,9 +2,11 @@
 
 use alloc::vec::Vec;
 
+use super::areas::NewArea;
 use super::atomic_bytes::AtomicBytes;
 use super::chunks::Claims;
 use super::errors::error;
+use super::objects::{Store, Table, tidy_as_guest};
 use super::seats::{Locks, PeerId, Standing};
 use super::shared_bytes::SharedBytes;
 use super::view::View;
@@ -157,12 +159,29 @@ impl<L: Locks> Membership<L> {
     pub fn add_area(
         &mut self,
         view: &View,
-        name: &[u8],
-        len: usize,
+        area: NewArea<'_>,
         node: u32,
     ) -> Result<AtomicBytes, Error> {
-        let claimed = self.claim(view, View::area_footprint(len), 1, node)?;
-        view.add_area(self.seat(view)?.0, claimed, name, len)
+        let (len, align) = area.footprint();
+        let claimed = self.claim(view, len, align, node)?;
+        view.add_area(self.seat(view)?.0, claimed, area)
+    }
+
+    /// Enters the table of objects, which a seat does once.
+    pub fn enter(&mut self, view: &View, table: Table) -> Result<Store, Error> {
+        Ok(Store::new(table, self.seat(view)?.0.id()))
+    }
+
+    /// Frees what objects no longer need. With no seat of its own, it takes one meanwhile.
+    fn tidy_objects(&self, view: &View) {
+        let table = Table::find(view).ok().flatten().filter(Table::is_untidy);
+        let (Some(table), Some(locks)) = (table, &self.locks) else { return };
+        if let Some(me) = self.me() {
+            tidy_as_guest(&table, me);
+        } else if let Ok(guest) = view.join(locks) {
+            tidy_as_guest(&table, guest);
+            view.leave(locks, guest);
+        }
     }
 
     /// The seat, for the one endpoint that it ever has. It also claims `len` bytes.
@@ -210,6 +229,7 @@ impl<L: Locks> Membership<L> {
         view.probe_all(locks, self.me());
         let freed = view.reclaim(locks, self.me());
         view.gone_tenants(self.me()).for_each(|gone| view.free_remains(locks, gone, true));
+        self.tidy_objects(view);
         freed
     }
 

@@ -17,6 +17,8 @@ mod loom_tests;
 #[cfg(feature = "alloc")]
 mod membership;
 #[cfg(feature = "alloc")]
+mod objects;
+#[cfg(feature = "alloc")]
 mod plain;
 #[cfg(feature = "alloc")]
 mod platform;
@@ -31,6 +33,8 @@ mod step;
 mod view;
 
 pub use header::LAYOUT_VERSION;
+#[cfg(feature = "alloc")]
+pub use objects::ObjectId;
 pub use seats::PeerId;
 
 /// What a backend builds regions and endpoints from. It may change in any release.
@@ -39,14 +43,18 @@ pub use seats::PeerId;
 /// checked before use, and every write leaves a state that a survivor can clean up.
 #[doc(hidden)]
 pub mod protocol {
-    pub use super::areas::MAX_AREA_NAME;
+    pub use super::areas::{MAX_AREA_NAME, NewArea};
     pub use super::atomic_bytes::AtomicBytes;
     pub use super::bell::{Bell, Signals};
     pub use super::chunks::Claims;
     pub use super::errors::{Damage, error, inherited, invalid};
     pub use super::header::{HEADER_LEN, Header, MAX_PLACEMENTS, MAX_SEATS, Placement};
+    #[cfg(feature = "alloc")]
+    pub use super::objects::{
+        Found, MAX_OBJECT_NAME, MAX_OBJECTS, ObjectEntry, ObjectState, Store, System, Table,
+    };
     pub use super::ring::{Body, MAX_LOANS, Part, Peek, Reader, Record, ReturnPath, Writer};
-    pub use super::seats::{Locks, PRESENCE_BYTE, Standing};
+    pub use super::seats::{Locks, PRESENCE_BYTE, Standing, is_alive};
     pub use super::shared_bytes::SharedBytes;
     pub use super::step::*;
     pub use super::view::View;

@@ -10,6 +10,7 @@ use super::bell::Signals;
 use super::errors::error;
 use super::header::Header;
 use super::membership::Membership;
+use super::objects::System;
 use super::platform::{ForkGuard, Platform};
 use super::seats::Locks;
 use super::shared_bytes::SharedBytes;
@@ -140,5 +141,16 @@ impl Locks for PlainLocks {
 impl Drop for PlainLocks {
     fn drop(&mut self) {
         self.0.locked.lock().retain(|&(_, holder)| holder != self.1);
+    }
+}
+
+/// Its tasks cannot wait for each other.
+impl System for Plain {
+    fn probe(&self, seat: usize) {
+        Platform::probe(self, core::iter::once(seat));
+    }
+
+    fn reclaim(&self) {
+        let _ = self.membership().map(|membership| membership.reclaim_all(self.view()));
     }
 }

@@ -31,6 +31,11 @@ const GONE: u32 = 4;
 /// The byte on which every process that has the region open holds a shared lock.
 pub const PRESENCE_BYTE: u32 = 0;
 
+/// Whether the tenant of `seat` lives, whatever its state says.
+pub fn is_alive(locks: &impl Locks, seat: usize) -> bool {
+    locks.is_locked(life_byte(seat))
+}
+
 fn claim_byte(seat: usize) -> u32 {
     16 + 2 * seat as u32
 }

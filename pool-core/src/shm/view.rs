@@ -97,6 +97,11 @@ impl View {
         self.heap.len() / self.header.chunk_size
     }
 
+    /// How to wake a process.
+    pub fn signals(&self) -> Signals {
+        self.signals
+    }
+
     /// The bell of `seat`.
     pub fn bell(&self, seat: usize) -> Bell {
         let record = self.record(seat);

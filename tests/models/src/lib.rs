@@ -6,6 +6,7 @@ pub mod bsend;
 pub mod cache;
 pub mod endpoint;
 pub mod lists;
+pub mod objects;
 pub mod packets;
 pub mod parts;
 pub mod pool;

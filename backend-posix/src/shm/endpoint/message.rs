@@ -125,6 +125,8 @@ macro_rules! spans {
     };
 }
 
+pub(in crate::shm) use {deref_if_trusted, reading_methods, spans, writing_methods};
+
 /// A whole message, to be read before the endpoint is used again.
 ///
 /// Unless it came in pieces it is still in the sender's memory, so reading it is its only copy.

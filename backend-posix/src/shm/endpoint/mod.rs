@@ -15,5 +15,6 @@ pub use builder::EndpointBuilder;
 pub use handle::Endpoint;
 pub use info::{EndpointInfo, EndpointStats};
 pub use message::{Fragment, Loan, Message};
+pub(super) use message::{deref_if_trusted, reading_methods, spans, writing_methods};
 pub use sender::Sender;
 pub use thread::{EndpointGuard, ProgressThread};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinpool_core::shm::protocol::{AtomicBytes, MAX_AREA_NAME, Platform, error, invalid};
+use pinpool_core::shm::protocol::{AtomicBytes, MAX_AREA_NAME, NewArea, Platform, error, invalid};
 use pinpool_core::{Error, ErrorKind};
 
 use super::attachment::Attachment;
@@ -12,7 +12,7 @@ use super::handle::Region;
 ///
 /// A pool's buffers end with their process. An area lasts as long as the region, so in one that
 /// [persists](super::RegionBuilder::persist) it is there for the next program that opens the file.
-/// It is aligned to 128 bytes. Any thread or process may write it at any time, so it gives no
+/// It is aligned to 128 bytes, or [to a page](Region::page_aligned_area). Any thread or process may write it at any time, so it gives no
 /// references, and copies with relaxed atomic operations on aligned 32-bit words. A copy that races
 /// with a write may see a part of it.
 ///
@@ -84,6 +84,26 @@ impl<M> Region<M> {
     ///
     /// A region holds up to 256 areas, with names of up to 112 bytes. None can be removed.
     pub fn area(&self, name: &str, len: usize) -> Result<Area, Error> {
+        self.find_or_add_area(name, len, NewArea::new(name.as_bytes(), len))
+    }
+
+    /// An [`area`](Self::area) that starts on a page boundary, as direct I/O needs. It takes one page
+    /// more. One of that name that does not is [`AlreadyExists`](ErrorKind::AlreadyExists).
+    ///
+    /// Release 0.1.0 refuses to open a region that has one.
+    pub fn page_aligned_area(&self, name: &str, len: usize) -> Result<Area, Error> {
+        let page = crate::os::page_size();
+        let area =
+            self.find_or_add_area(name, len, NewArea::new(name.as_bytes(), len).aligned_to(page))?;
+        if !area.as_ptr().addr().is_multiple_of(page) {
+            return Err(error(ErrorKind::AlreadyExists, "the area is not page-aligned")
+                .with_detail(name)
+                .with_cure("choose another name"));
+        }
+        Ok(area)
+    }
+
+    fn find_or_add_area(&self, name: &str, len: usize, new: NewArea<'_>) -> Result<Area, Error> {
         if name.len() > MAX_AREA_NAME {
             return Err(invalid("the area's name is too long")
                 .with_request(name.len())
@@ -92,9 +112,8 @@ impl<M> Region<M> {
         let (platform, view) = (self.attachment(), self.attachment().view());
         let bytes = match view.find_area(name.as_bytes())? {
             Some(found) => found,
-            None => platform.with_room(|| {
-                platform.membership()?.add_area(view, name.as_bytes(), len, platform.node())
-            })?,
+            None => platform
+                .with_room(|| platform.membership()?.add_area(view, new, platform.node()))?,
         };
         if bytes.place().len() != len {
             return Err(error(ErrorKind::AlreadyExists, "the area has another length")

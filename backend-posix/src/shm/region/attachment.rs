@@ -4,17 +4,19 @@ use std::fs::{self, File};
 use std::ops::DerefMut;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use pinpool_core::shm::protocol::{ForkGuard as _, Membership, Platform, View, error, inherited};
+use pinpool_core::shm::protocol::{
+    ForkGuard as _, Membership, Platform, Store, View, error, inherited,
+};
 use pinpool_core::source::Sharing;
 use pinpool_core::{Allowances, Error, ErrorKind, Fallbacks};
 
 use super::answers::{PATIENCE, SlowPeers};
 use super::locks::{LockFile, is_at};
 use super::mapping::Mapping;
-use super::{files, storage};
+use super::{files, restore, storage};
 use crate::shm::sys::{self, ForkGuard, os_error};
 
 /// Everything that points into the mapping holds one of these in an `Arc`.
@@ -27,6 +29,8 @@ pub(in crate::shm) struct Attachment {
     fallbacks: Fallbacks,
     mapping: Mapping,
     membership: Mutex<Membership<LockFile>>,
+    /// It is set under the lock of the membership.
+    objects: OnceLock<Store>,
     /// The same for every seat in the region, so that this process's pools make way for each other.
     allowances: Allowances,
     slow_peers: SlowPeers,
@@ -51,6 +55,7 @@ impl Attachment {
             mapping,
             membership,
             allowances: Allowances::of_file(identity.0, identity.1),
+            objects: OnceLock::new(),
             slow_peers: SlowPeers::default(),
         }
     }
@@ -70,7 +75,9 @@ impl Attachment {
                 .with_cure("create it again, or remove it with `pinpool clean`"));
         }
         // The last to leave removes the file under a lock that keeps us out.
-        if !locks.arrive()? || by_path && !path.as_ref().is_some_and(|path| is_at(&file, path)) {
+        if !restore::arrive(&file, header, &locks)?
+            || by_path && !path.as_ref().is_some_and(|path| is_at(&file, path))
+        {
             return Err(error(ErrorKind::NotFound, "the region is being removed"));
         }
         let size = usize::try_from(header.size).unwrap_or(usize::MAX);
@@ -107,6 +114,16 @@ impl Attachment {
 
     pub(super) fn allowances(&self) -> Allowances {
         self.allowances
+    }
+
+    #[inline]
+    pub(in crate::shm) fn objects(&self) -> &OnceLock<Store> {
+        &self.objects
+    }
+
+    /// What a new table of objects records of this run of the machine.
+    pub(in crate::shm) fn boot_to_record(&self) -> u32 {
+        restore::boot_to_record(&self.file, self.view.header())
     }
 
     /// Gives up the seat, and removes the file if no one else has it open.
@@ -207,6 +224,10 @@ impl Sharing for Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
+        // Every object keeps the attachment alive, so none is held now.
+        if let Some(store) = self.objects.get().filter(|_| self.fork_guard.is_current()) {
+            store.leave();
+        }
         self.leave();
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use pinpool_core::shm::protocol::{
-    Header, MAX_PLACEMENTS, Placement, Platform, View, error, invalid, step,
+    Header, MAX_PLACEMENTS, Placement, Platform, Table, View, error, invalid, step,
 };
 use pinpool_core::{Error, ErrorKind, Fallbacks};
 
@@ -29,6 +29,7 @@ pub struct RegionBuilder {
     chunk_size: Option<usize>,
     path: Option<Result<PathBuf, Error>>,
     persist: bool,
+    max_objects: Option<usize>,
     huge_pages: HugePages,
     bindings: Vec<(Range<usize>, u32)>,
 }
@@ -44,6 +45,7 @@ impl Region {
             chunk_size: None,
             path: None,
             persist: false,
+            max_objects: None,
             huge_pages,
             bindings,
         }
@@ -79,6 +81,15 @@ impl RegionBuilder {
     /// there for the next.
     pub fn persist(self, persist: bool) -> Self {
         Self { persist, ..self }
+    }
+
+    /// How many [objects](Region::objects) the region can hold at once, up to 67,108,864. Their
+    /// table takes 137 bytes for each, and a quarter of a byte more for each seat.
+    ///
+    /// By default it takes a sixteenth of the region, or less if that gives over 2,097,152: about
+    /// 430,000 objects for each GiB. A region that never uses objects has no table.
+    pub fn max_objects(self, count: usize) -> Self {
+        Self { max_objects: Some(count), ..self }
     }
 
     /// Puts the region on huge pages. Reserved ones need an anonymous region, or a path on a
@@ -253,6 +264,7 @@ impl RegionBuilder {
             return Err(error(ErrorKind::Unsupported, "transparent huge pages cannot be had")
                 .with_cure("see /sys/kernel/mm/transparent_hugepage/shmem_enabled"));
         }
+        self.max_objects.map_or(Ok(()), |count| Table::plan(&view, count))?;
         header.write(view.bytes(), &placements);
         let locks = LockFile::new(&file)?;
         locks.arrive()?;

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pinpool_core::shm::protocol::{Platform, SharedBytes, Standing, error};
+use pinpool_core::shm::protocol::{Platform, SharedBytes, Standing, Table, error};
 use pinpool_core::source::Sharing;
 use pinpool_core::{
     Allowances, Error, ErrorKind, Fallbacks, Host, Memory, MemoryKind, Segment, Shared, Source,
@@ -238,9 +238,12 @@ impl<M> Region<M> {
         let (seats, chunk_size) = (view.header().seats, view.header().chunk_size);
         let mine = self.attachment.membership().map_or(0, |it| it.chunk_count());
         let count = |gone| view.tenants().filter(|(_, is)| (*is == Standing::Gone) == gone).count();
+        let spare = Table::find(view).ok().flatten().map_or(0, |table| table.spare_bytes());
         RegionStats {
             capacity_bytes: view.heap().len(),
-            free_bytes: view.free_chunks_count() * chunk_size,
+            free_bytes: (view.free_chunks_count() * chunk_size)
+                .saturating_add(spare)
+                .min(view.heap().len()),
             claimed_bytes: mine * chunk_size,
             chunk_size,
             page_size: self.attachment.mapping().page_size(),

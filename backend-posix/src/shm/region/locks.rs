@@ -84,9 +84,18 @@ pub(in crate::shm) struct LockFile {
 
 impl LockFile {
     pub(super) fn new(file: &File) -> Result<Self, Error> {
+        Self::open(file, true)
+    }
+
+    /// It can only ask who has a lock.
+    pub(super) fn read_only(file: &File) -> Result<Self, Error> {
+        Self::open(file, false)
+    }
+
+    fn open(file: &File, may_lock: bool) -> Result<Self, Error> {
         let path = proc_path(file);
         let opened = with_private(|fds| {
-            let fd = File::options().read(true).write(true).open(&path)?.into_raw_fd();
+            let fd = File::options().read(true).write(may_lock).open(&path)?.into_raw_fd();
             fds.push(fd);
             Ok(fd)
         });

@@ -44,6 +44,15 @@ pub(super) fn page_size_of(file: &File) -> usize {
 
 impl Mapping {
     pub(super) fn new(file: &File, len: u64) -> io::Result<Self> {
+        Self::with_protection(file, len, READ_WRITE)
+    }
+
+    /// A write to its bytes ends the process.
+    pub(super) fn read_only(file: &File, len: u64) -> io::Result<Self> {
+        Self::with_protection(file, len, libc::PROT_READ)
+    }
+
+    fn with_protection(file: &File, len: u64, protection: i32) -> io::Result<Self> {
         let page = page_size_of(file);
         let align = page.max(2 << 20);
         let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
@@ -58,7 +67,7 @@ impl Mapping {
             }
             let skip = start.addr().wrapping_neg() % align;
             let (base, shared) = (start.byte_add(skip), libc::MAP_SHARED | libc::MAP_FIXED);
-            let mapped = libc::mmap(base, len, READ_WRITE, shared, file.as_raw_fd(), 0);
+            let mapped = libc::mmap(base, len, protection, shared, file.as_raw_fd(), 0);
             if mapped == libc::MAP_FAILED {
                 let cause = io::Error::last_os_error();
                 libc::munmap(start, room);

@@ -7,9 +7,11 @@ mod builder;
 mod events;
 mod files;
 mod handle;
+mod inspection;
 mod leftovers;
 mod locks;
 mod mapping;
+mod restore;
 mod storage;
 mod windows;
 
@@ -17,5 +19,7 @@ pub use area::Area;
 pub(super) use attachment::Attachment;
 pub use builder::RegionBuilder;
 pub use handle::{Region, RegionStats};
+#[doc(hidden)]
+pub use inspection::Inspection;
 pub use leftovers::Leftover;
 pub use windows::{Windows, WindowsBuilder};

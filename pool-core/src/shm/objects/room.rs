@@ -1,0 +1,252 @@
+//! Finding a record and bytes for a new object: what is free, then what is idle, then by eviction.
+
+use core::ops::Range;
+
+use super::classes::Shape;
+use super::evict::Search;
+use super::life::{give_up, recover, take_claim};
+use super::record::{Phase, Record};
+use super::slabs::Busy;
+use super::table::Table;
+use super::tenancy::{retry, tidy};
+use crate::shm::errors::error;
+use crate::shm::header::placements;
+use crate::shm::seats::PeerId;
+use crate::shm::step::step;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::{Error, ErrorKind};
+
+/// What creating an object needs of the system, when it meets a rival or finds no room.
+pub trait System {
+    /// Asks whether the tenant of `seat` lives, and tells everyone if not.
+    fn probe(&self, seat: usize);
+    /// Looks for the dead, and takes back the chunks that they owned.
+    fn reclaim(&self);
+    /// Asks pools and endpoints for their idle chunks, so that `len` bytes may fit.
+    fn make_room(&self, _len: usize) {}
+    /// Lets others finish what they are in the middle of. It says no once it has waited enough.
+    fn pause(&self, _nth: u32) -> bool {
+        false
+    }
+    /// The NUMA node to take chunks from first.
+    fn node(&self) -> u32 {
+        0
+    }
+}
+
+/// While the region stays full, one eviction in this many first looks everywhere for idle room.
+const THOROUGH_EVERY: u32 = 64;
+/// How often others may take the room that one call has made, before it gives up.
+const ROUNDS: u32 = 1000;
+/// The clock ticks about this often while the region's contents are replaced once.
+const TICKS: usize = 4096;
+
+/// One call's request.
+pub(super) struct Request<'a, S> {
+    pub(super) table: &'a Table,
+    pub(super) me: PeerId,
+    pub(super) system: &'a S,
+    /// Where to count evictions, if they are allowed.
+    pub(super) evicted: Option<&'a mut usize>,
+}
+
+impl<S: System> Request<'_, S> {
+    /// A free record, claimed and marked as in use.
+    #[inline]
+    pub(super) fn record(&mut self) -> Result<Record, Error> {
+        let (table, me) = (self.table, self.me);
+        let hinted = table.records.get(table.notes(me.seat()).record.load(Relaxed) as usize);
+        if let Some(record) = hinted.filter(|&record| take_record(table, me, record)) {
+            return Ok(record);
+        }
+        let found = self.insist(
+            None,
+            |is_thorough| find_record(table, me, is_thorough),
+            |search| search.for_record(),
+        );
+        found.ok_or_else(|| {
+            error(ErrorKind::Exhausted, "the region's table of objects is full")
+                .with_count_limit("`max_objects`", table.capacity())
+                .with_cure(
+                    "remove some, allow eviction, or create the region with a larger `max_objects`",
+                )
+        })
+    }
+
+    /// Gives the record a place for `len` bytes, which are no more than the table's largest.
+    #[inline]
+    pub(super) fn bytes(&mut self, record: Record, len: usize) -> Result<(), Error> {
+        let (table @ Table { view, slabs, .. }, me) = (self.table, self.me);
+        let least = Shape::least(len, view.header().chunk_size);
+        // The clock is a line that all share, and one object in place of another ages no others.
+        if !put_in_spare(table, me, record, least) {
+            if slabs.put_in_class(view, me, record, least) != Ok(true) {
+                self.make_room(record, len, least)?;
+            }
+            self.advance_clock(least.stride);
+        }
+        Ok(())
+    }
+
+    fn make_room(&mut self, record: Record, len: usize, least: Shape) -> Result<(), Error> {
+        let (table @ Table { view, slabs, .. }, me) = (self.table, self.me);
+        let (system, among, chunk_size) = (self.system, table.chunks(), view.header().chunk_size);
+        let thrifty = least.thrifty(chunk_size, (among.len() / 16).max(least.chunks));
+        let attempt = |is_thorough| {
+            let in_class = slabs.put_in_class(view, me, record, least);
+            if in_class == Ok(true) || put_in_spare(table, me, record, least) {
+                return Ok(Some(()));
+            }
+            let mut was_busy = in_class.is_err();
+            for shape in [thrifty, least] {
+                if is_thorough || !slabs.is_lacking(shape.chunks) {
+                    match put_in_new(table, me, system, record, shape, among.clone()) {
+                        Ok(true) => return Ok(Some(())),
+                        Ok(false) => slabs.set_lacking(shape.chunks),
+                        Err(Busy) => was_busy = true,
+                    }
+                }
+                if shape == least {
+                    break;
+                }
+            }
+            if was_busy { Err(Busy) } else { Ok(None) }
+        };
+        let evict = |search: Search<'_>| match search.for_bytes(thrifty, among.clone()) {
+            Ok(None) if thrifty != least => Search::new(table, me).for_bytes(least, among.clone()),
+            outcome => outcome,
+        };
+        let cure = match self.evicted {
+            Some(_) => "let go of some objects, or create a larger region",
+            None => "remove some objects, allow eviction, or create a larger region",
+        };
+        self.insist(Some(least.chunks * chunk_size), attempt, evict).ok_or_else(|| {
+            error(ErrorKind::Exhausted, "the region has no room for the object")
+                .with_request(len)
+                .with_limit("its capacity", view.heap().len())
+                .with_usage(view.heap().len() - view.free_chunks_count() * chunk_size)
+                .with_cure(cure)
+        })
+    }
+
+    /// Repeats `attempt` after each way of making room. `len` is what it needs of the heap.
+    fn insist<T>(
+        &mut self,
+        len: Option<usize>,
+        attempt: impl Fn(bool) -> Result<Option<T>, Busy>,
+        evict: impl Fn(Search<'_>) -> Result<Option<usize>, Busy>,
+    ) -> Option<T> {
+        let (table, me) = (self.table, self.me);
+        let searches = table.notes(me.seat()).searches.load(Relaxed);
+        let mut is_thorough = self.evicted.is_none() || searches % THOROUGH_EVERY == 0;
+        let (mut pauses, mut has_asked) = (0, false);
+        for _ in 0..ROUNDS {
+            let mut outcome = attempt(is_thorough);
+            if let Ok(Some(found)) = outcome {
+                return Some(found);
+            }
+            if is_thorough {
+                self.system.reclaim();
+            }
+            if tidy(table, me) || is_thorough {
+                outcome = attempt(is_thorough);
+            }
+            let was_busy = match outcome {
+                Ok(Some(found)) => return Some(found),
+                other => other.is_err(),
+            };
+            let evicted = self.evicted.as_deref_mut().map(|total| {
+                evict(Search::new(table, me)).inspect(|count| *total += count.unwrap_or(0))
+            });
+            match evicted.unwrap_or(Ok(None)) {
+                Ok(Some(count)) => is_thorough = count == 0,
+                _ if !is_thorough => is_thorough = true,
+                evicted if (was_busy || evicted.is_err()) && self.system.pause(pauses) => {
+                    pauses += 1
+                }
+                _ if has_asked => return None,
+                _ => {
+                    self.system.make_room(len?);
+                    has_asked = true;
+                }
+            }
+        }
+        None
+    }
+
+    fn advance_clock(&self, stride: usize) {
+        let table = self.table;
+        let grains = table.view.heap().len() / 64;
+        let weight = (stride / 64).max(grains / table.capacity());
+        let credit = table.notes(self.me.seat()).credit;
+        let total = (credit.load(Relaxed) as usize).saturating_add(weight);
+        let is_due = total >= grains / TICKS;
+        credit.store(if is_due { 0 } else { total as u32 }, Relaxed);
+        if is_due {
+            table.clock().fetch_add(1, Relaxed);
+            retry(table, self.me);
+        }
+    }
+}
+
+#[inline]
+fn put_in_spare(table: &Table, me: PeerId, record: Record, wanted: Shape) -> bool {
+    let Table { view, slabs, .. } = table;
+    let start = (table.notes(me.seat()).spare.load(Relaxed) as usize).checked_sub(1);
+    start.is_some_and(|start| {
+        slabs.peek(view, start).is_some_and(|it| it.shape().serves(wanted) && it.has_room())
+            && slabs.put_at(view, me, start, record, wanted) == Ok(true)
+    })
+}
+
+#[inline]
+fn take_record(table: &Table, me: PeerId, record: Record) -> bool {
+    if record.state().phase() != Phase::Free || !take_claim(table, me, record) {
+        return false;
+    }
+    if record.state().phase() != Phase::Free {
+        give_up(table, me, record);
+        return false;
+    }
+    step("create: record claimed");
+    table.records.mark(record, true);
+    step("create: record marked");
+    true
+}
+
+fn find_record(table: &Table, me: PeerId, is_thorough: bool) -> Result<Option<Record>, Busy> {
+    let (hint, lacking) = (table.notes(me.seat()).record, table.lacking_records());
+    if !is_thorough && lacking.load(Relaxed) != 0 {
+        return Ok(None);
+    }
+    let (start, mut outcome) = (hint.load(Relaxed) as usize, Ok(None));
+    for record in table.records.unused(start) {
+        if take_record(table, me, record) {
+            hint.store(record.index(), Relaxed);
+            return Ok(Some(record));
+        }
+        recover(table, me, record);
+        outcome = Err(Busy);
+    }
+    lacking.store(outcome.is_ok().into(), Relaxed);
+    outcome
+}
+
+/// Makes a slab for the record, on this thread's node if it can.
+fn put_in_new(
+    table: &Table,
+    me: PeerId,
+    system: &impl System,
+    record: Record,
+    shape: Shape,
+    among: Range<usize>,
+) -> Result<bool, Busy> {
+    let put = |among| table.slabs.put_in_new(&table.view, me, record, shape, among);
+    let (mut node, runs) = (None, placements(table.view.bytes()));
+    let near = runs.filter(|run| run.node == *node.get_or_insert_with(|| system.node()));
+    let near = near.map(|run| among.start.max(run.start as usize)..among.end.min(run.end as usize));
+    if near.filter(|part| !part.is_empty()).any(|part| put(part) == Ok(true)) {
+        return Ok(true);
+    }
+    put(among)
+}
