@@ -279,7 +279,7 @@ typedef struct pinpool_packet_reserve_options {
   void *context;
 } pinpool_packet_reserve_options;
 
-// Holds a registration, a message or a loan until it is released. The caller supplies it, uninitialised,
+// Holds a registration, a message, a fragment or a loan until it is released. The caller supplies it, uninitialised,
 // typically inside a request. While it is held it must not be moved, overwritten or freed; a copy
 // holds nothing.
 typedef struct pinpool_lease {
@@ -444,6 +444,9 @@ typedef struct pinpool_region_stats {
   // The PINPOOL_FELL_BACK_* bits. Only the creator knows them.
   size_t fallbacks;
 } pinpool_region_stats;
+
+// Is told of one leftover, with its size in bytes. `path` lasts until it returns.
+typedef int (*pinpool_leftover_fn)(void *context, const char *path, uint64_t size);
 
 // The options of an endpoint. Peers need not agree on any, and 0 stands for the default.
 typedef struct pinpool_endpoint_options {
@@ -1127,6 +1130,18 @@ pinpool_status pinpool_region_get_stats(struct pinpool_region *region,
                                         struct pinpool_region_stats *stats,
                                         struct pinpool_error *error);
 
+// Calls `each`, in order of path, for the regions directly in `folder` that no process has open and
+// that were not meant to persist. A NULL folder stands for the named regions. It stops, and fails,
+// at the first call that returns other than 0. `each` may remove the leftover.
+pinpool_status pinpool_leftover_list(const char *folder,
+                                     pinpool_leftover_fn each,
+                                     void *context,
+                                     struct pinpool_error *error);
+
+// Removes the file at `path` if it is a leftover. A region in use is PINPOOL_BUSY. Anything else, a
+// persistent region too, is PINPOOL_NOT_FOUND.
+pinpool_status pinpool_leftover_remove(const char *path, struct pinpool_error *error);
+
 // Creates the endpoint of the region's seat, which has one in its life.
 pinpool_status pinpool_endpoint_create(struct pinpool_region *region,
                                        const struct pinpool_endpoint_options *options,
@@ -1174,6 +1189,21 @@ pinpool_status pinpool_endpoint_send(struct pinpool_endpoint *endpoint,
                                      size_t count,
                                      struct pinpool_error *error);
 
+// pinpool_endpoint_send, but it is PINPOOL_WOULD_BLOCK rather than join the queue. Only the rest of
+// a message whose first pieces have gone is queued, which never happens up to the inline limit.
+pinpool_status pinpool_endpoint_try_send(struct pinpool_endpoint *endpoint,
+                                         pinpool_peer peer,
+                                         uint32_t tag,
+                                         const struct pinpool_range *parts,
+                                         size_t count,
+                                         struct pinpool_error *error);
+
+// Sets `*count` to the number of sends that wait in the queue for `peer`, in constant time.
+pinpool_status pinpool_endpoint_pending(struct pinpool_endpoint *endpoint,
+                                        pinpool_peer peer,
+                                        size_t *count,
+                                        struct pinpool_error *error);
+
 // Sends with `buffer` in place of the queue, as MPI_Bsend does.
 pinpool_status pinpool_endpoint_send_buffered(struct pinpool_endpoint *endpoint,
                                               struct pinpool_send_buffer *buffer,
@@ -1204,7 +1234,8 @@ pinpool_status pinpool_endpoint_hand_over(struct pinpool_endpoint *endpoint,
                                           struct pinpool_error *error);
 
 // Drains the queues and takes the next message, or is PINPOOL_WOULD_BLOCK. Its bytes stay valid
-// across pinpool_endpoint_send and pinpool_endpoint_hand_over, and no other call on the endpoint.
+// across pinpool_endpoint_send, _try_send, _fragment, _send_fragment, _hand_over and _pending, and
+// no other call on the endpoint.
 //
 // After the last message of a peer that died or left, it is PINPOOL_PEER_GONE once, and for one that
 // broke the protocol PINPOOL_CORRUPT. `message->peer` then says which peer.
@@ -1238,6 +1269,23 @@ pinpool_status pinpool_endpoint_arm(struct pinpool_endpoint *endpoint,
 pinpool_status pinpool_endpoint_flush(struct pinpool_endpoint *endpoint,
                                       pinpool_timeout timeout,
                                       struct pinpool_error *error);
+
+// Holds `size` bytes of shared memory at `lease->data`, up to the endpoint's max_fragment, in which
+// to build a message. Send it with pinpool_endpoint_send_fragment, or release the lease. It is
+// PINPOOL_WOULD_BLOCK while every fragment of that size is in flight.
+pinpool_status pinpool_endpoint_fragment(struct pinpool_endpoint *endpoint,
+                                         size_t size,
+                                         struct pinpool_lease *lease,
+                                         struct pinpool_error *error);
+
+// Sends the first `size` bytes of one of this endpoint's fragments, or queues them, and empties the
+// lease. If the send is refused, the lease still holds those bytes.
+pinpool_status pinpool_endpoint_send_fragment(struct pinpool_endpoint *endpoint,
+                                              pinpool_peer peer,
+                                              uint32_t tag,
+                                              struct pinpool_lease *lease,
+                                              size_t size,
+                                              struct pinpool_error *error);
 
 // Gives an event to pools, registries, caches, send buffers, regions and endpoints: to all or to
 // none, and in the right order whatever theirs in `handles`. No device or other thread may be using

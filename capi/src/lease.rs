@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use pinpool::bsend::{Flush, Message};
 use pinpool::cache::{Guard, Guards};
 use pinpool::registrar::KeyList;
-use pinpool::shm::Loan;
+use pinpool::shm::{Fragment, Loan};
 use pinpool::{Error, ErrorKind};
 
 use crate::args::{self, null, output};
@@ -16,7 +16,7 @@ use crate::error::{call, pinpool_error, pinpool_status};
 use crate::handle::{Watch, seal};
 use crate::registrar::{Key, pinpool_key};
 
-/// Holds a registration, a message or a loan until it is released. The caller supplies it, uninitialised,
+/// Holds a registration, a message, a fragment or a loan until it is released. The caller supplies it, uninitialised,
 /// typically inside a request. While it is held it must not be moved, overwritten or freed; a copy
 /// holds nothing.
 #[repr(C)]
@@ -35,6 +35,7 @@ pub(crate) enum Held {
     Message(Message<KeyList>, u64),
     Flush(Flush<KeyList>),
     Loan { _loan: Loan },
+    Fragment(Fragment),
 }
 
 /// How a [`pinpool_lease`] is used.

@@ -35,5 +35,7 @@ pub mod send_buffer;
 
 pub mod region;
 
+pub mod leftovers;
+
 pub mod endpoint;
 pub mod events;

@@ -1,6 +1,7 @@
 /* Regions and endpoints, between real processes, and checkpoint events. */
 #include "check.h"
 
+#include <errno.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/time.h>
@@ -157,6 +158,114 @@ TEST(a_loan_outlives_its_killed_owner)
     leave(seat);
     CHECK(lease.size == MIB && ((char *)lease.data)[MIB - 1] == 7);
     OK(lease_release, &lease, 1);
+}
+
+TEST(a_fragment_is_built_in_place_while_a_message_is_read)
+{
+    struct seat one = sit_in_new(NULL), other = sit_beside(one);
+    pinpool_lease lease, empty = {0};
+    uint64_t built_at, read_at;
+    OK(endpoint_try_send, other.endpoint, one.id, 1, &(pinpool_range){"ping", 5}, 1);
+    pinpool_message ping = receive(one, PINPOOL_OK);
+    FAILS(PINPOOL_TOO_LARGE, "max_fragment", endpoint_fragment, one.endpoint, 4 * MIB, &lease);
+    OK(endpoint_fragment, one.endpoint, 3000, &lease);
+    CHECK(lease.size == 3000);
+    memset(lease.data, 'x', 3000);
+    OK(region_offset, one.region, lease.data, &built_at);
+
+    FAILS(PINPOOL_INVALID_ARGUMENT, "fragment's end", endpoint_send_fragment, one.endpoint, other.id, 2, &lease, 3001);
+    FAILS(PINPOOL_INVALID_ARGUMENT, "another endpoint", endpoint_send_fragment, other.endpoint, one.id, 2, &lease, 3000);
+    FAILS(PINPOOL_PEER_GONE, "", endpoint_send_fragment, one.endpoint, other.id + 2, 2, &lease, 3000);
+    FAILS(PINPOOL_NOT_ALLOCATED, "holds nothing", endpoint_send_fragment, one.endpoint, other.id, 2, &empty, 0);
+    OK(endpoint_send_fragment, one.endpoint, other.id, 2, &lease, 2000);
+    FAILS(PINPOOL_NOT_ALLOCATED, "holds nothing", lease_release, &lease, 1);
+    CHECK(!strcmp(ping.data, "ping"));
+
+    pinpool_message message = receive(other, PINPOOL_OK);
+    OK(region_offset, other.region, message.data, &read_at);
+    CHECK(message.tag == 2 && message.size == 2000 && ((char *)message.data)[1999] == 'x' && read_at == built_at);
+    /* More than there are, so each must come back. */
+    for (int i = 0; i < 1000; i++) {
+        OK(endpoint_fragment, one.endpoint, 3000, &lease);
+        OK(lease_release, &lease, 1);
+    }
+    OK(endpoint_fragment, one.endpoint, 3000, &lease);
+    leave(one);
+    leave(other);
+    OK(lease_release, &lease, 1);
+}
+
+TEST(a_send_that_is_only_tried_is_refused_where_another_is_queued)
+{
+    struct seat one = sit_in_new(NULL), other = sit_beside(one);
+    size_t sent = 0, queued;
+    pinpool_range parts[] = {{&sent, sizeof sent}, {"tail", 4}};
+    while (!pinpool_endpoint_try_send(one.endpoint, other.id, 0, parts, 1 + sent % 2, NULL))
+        sent++;
+    FAILS(PINPOOL_WOULD_BLOCK, "full", endpoint_try_send, one.endpoint, other.id, 0, parts, 2);
+    OK(endpoint_pending, one.endpoint, other.id, &queued);
+    CHECK(sent > 100 && queued == 0);
+    OK(endpoint_send, one.endpoint, other.id, 0, parts, 1 + sent % 2);
+    OK(endpoint_pending, one.endpoint, other.id, &queued);
+    CHECK(queued == 1);
+    for (size_t i = 0; i <= sent; i++) {
+        OK(endpoint_progress, one.endpoint);
+        pinpool_message message = receive(other, PINPOOL_OK);
+        CHECK(message.size == sizeof i + i % 2 * 4 && !memcmp(message.data, &i, sizeof i));
+    }
+    OK(endpoint_pending, one.endpoint, other.id, &queued);
+    CHECK(queued == 0);
+    leave(one);
+    leave(other);
+}
+
+struct search {
+    const char *wanted;
+    int found, others, result;
+};
+
+static int note_leftover(void *context, const char *path, uint64_t size)
+{
+    struct search *search = context;
+    ++*(!strcmp(path, search->wanted) && size == 16 * MIB ? &search->found : &search->others);
+    return search->result;
+}
+
+TEST(only_the_region_of_a_dead_process_is_listed_and_removed)
+{
+    char folder[] = "/tmp/pinpool-capi-XXXXXX", dead[64], live[64], foreign[64], name[64], named[96];
+    CHECK(mkdtemp(folder));
+    snprintf(dead, sizeof dead, "%s/dead", folder);
+    snprintf(live, sizeof live, "%s/live", folder);
+    snprintf(foreign, sizeof foreign, "%s/foreign", folder);
+    snprintf(name, sizeof name, "capi-leftover-%d", getpid());
+    snprintf(named, sizeof named, "/dev/shm/pinpool-%s", name);
+    int child = fork();
+    if (!child) {
+        sit_in_new(dead);
+        sit_in_new(name);
+        raise(SIGKILL);
+    }
+    CHECK(waitpid(child, NULL, 0) == child && !fclose(fopen(foreign, "w")));
+    struct seat seat = sit_in_new(live);
+
+    struct search search = {.wanted = dead}, by_name = {.wanted = named};
+    OK(leftover_list, folder, note_leftover, &search);
+    OK(leftover_list, NULL, note_leftover, &by_name);
+    CHECK(search.found == 1 && search.others == 0 && by_name.found == 1);
+    search.result = EBUSY;
+    FAILS(PINPOOL_BUSY, "callback", leftover_list, folder, note_leftover, &search);
+    FAILS(PINPOOL_INVALID_ARGUMENT, "NULL", leftover_list, folder, NULL, NULL);
+
+    FAILS(PINPOOL_BUSY, "in use", leftover_remove, live);
+    FAILS(PINPOOL_NOT_FOUND, "foreign", leftover_remove, foreign);
+    FAILS(PINPOOL_INVALID_ARGUMENT, "NULL", leftover_remove, NULL);
+    OK(leftover_remove, named);
+    OK(leftover_remove, dead);
+    FAILS(PINPOOL_NOT_FOUND, "dead", leftover_remove, dead);
+    leave(seat);
+    CHECK(access(named, F_OK) && !unlink(foreign) && !rmdir(folder));
+    FAILS(PINPOOL_NOT_FOUND, folder, leftover_list, folder, note_leftover, &search);
 }
 
 TEST(offsets_and_areas_mean_the_same_in_every_mapping)

@@ -5,6 +5,9 @@ mod state;
 
 mod transfer;
 
+mod fragment;
+
+pub use fragment::*;
 pub use setup::*;
 pub(crate) use state::Part;
 pub use state::pinpool_endpoint;

@@ -42,7 +42,7 @@ pub struct pinpool_message {
 }
 
 #[inline]
-fn target(peer: pinpool_peer, tag: u32) -> Result<(PeerId, u8), Error> {
+pub(super) fn target(peer: pinpool_peer, tag: u32) -> Result<(PeerId, u8), Error> {
     Ok((PeerId::from_bits(peer), tag.try_into().map_err(|_| invalid("a tag is above 255"))?))
 }
 
@@ -78,6 +78,41 @@ pub unsafe extern "C" fn pinpool_endpoint_send(
             [only] => endpoint.send(peer, tag, only),
             _ => endpoint.send_vectored(peer, tag, parts),
         })
+    })
+}
+
+/// pinpool_endpoint_send, but it is PINPOOL_WOULD_BLOCK rather than join the queue. Only the rest of
+/// a message whose first pieces have gone is queued, which never happens up to the inline limit.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinpool_endpoint_try_send(
+    endpoint: *mut pinpool_endpoint,
+    peer: pinpool_peer,
+    tag: u32,
+    parts: *const pinpool_range,
+    count: usize,
+    error: *mut pinpool_error,
+) -> pinpool_status {
+    call(error, || {
+        let ((peer, tag), endpoint) = (target(peer, tag)?, &mut get(endpoint)?.enter()?.endpoint);
+        with_parts(parts, count, |parts| match parts {
+            [only] => endpoint.try_send(peer, tag, only),
+            _ => endpoint.try_send_vectored(peer, tag, parts),
+        })
+    })
+}
+
+/// Sets `*count` to the number of sends that wait in the queue for `peer`, in constant time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinpool_endpoint_pending(
+    endpoint: *mut pinpool_endpoint,
+    peer: pinpool_peer,
+    count: *mut usize,
+    error: *mut pinpool_error,
+) -> pinpool_status {
+    call(error, || {
+        let count = output(count, 0, "count")?;
+        *count = get(endpoint)?.enter()?.endpoint.pending(PeerId::from_bits(peer));
+        Ok(())
     })
 }
 
@@ -148,7 +183,8 @@ pub unsafe extern "C" fn pinpool_endpoint_hand_over(
 }
 
 /// Drains the queues and takes the next message, or is PINPOOL_WOULD_BLOCK. Its bytes stay valid
-/// across pinpool_endpoint_send and pinpool_endpoint_hand_over, and no other call on the endpoint.
+/// across pinpool_endpoint_send, _try_send, _fragment, _send_fragment, _hand_over and _pending, and
+/// no other call on the endpoint.
 ///
 /// After the last message of a peer that died or left, it is PINPOOL_PEER_GONE once, and for one that
 /// broke the protocol PINPOOL_CORRUPT. `message->peer` then says which peer.

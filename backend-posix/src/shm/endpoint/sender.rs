@@ -66,6 +66,17 @@ impl<M> Sender<M> {
         self.inner.send_vectored(peer, tag, parts)
     }
 
+    /// [`try_send`](Self::try_send)s `parts`, end to end, as one message.
+    #[inline]
+    pub fn try_send_vectored(
+        &mut self,
+        peer: PeerId,
+        tag: u8,
+        parts: &[&[u8]],
+    ) -> Result<(), Error> {
+        self.inner.try_send_vectored(peer, tag, parts)
+    }
+
     /// Sends bytes that the endpoint keeps until they have gone, so that the queue copies nothing.
     ///
     /// `done` gets them back, from [`progress`](super::Endpoint::progress) or the endpoint's drop,

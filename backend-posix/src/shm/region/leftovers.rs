@@ -69,14 +69,23 @@ impl Leftover {
         })?;
         let entries =
             entries.flatten().filter(|entry| wanted(entry.file_name().as_encoded_bytes()));
-        let mut found: Vec<_> = entries
-            .filter_map(|entry| {
-                let (_, locks, size) = open_transient(&entry.path())?;
-                (!locks.is_open_elsewhere()).then(|| Self { path: entry.path(), size })
-            })
-            .collect();
+        let mut found: Vec<_> = entries.filter_map(|entry| Self::at(entry.path()).ok()).collect();
         found.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(found)
+    }
+
+    /// The leftover at `path`. A live region there is [`Busy`](ErrorKind::Busy), and anything else
+    /// is [`NotFound`](ErrorKind::NotFound).
+    pub fn at(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        match open_transient(path) {
+            Some((_, locks, _)) if locks.is_open_elsewhere() => {
+                Err(error(ErrorKind::Busy, "the region is in use"))
+            }
+            Some((_, _, size)) => Ok(Self { path: path.to_owned(), size }),
+            None => Err(error(ErrorKind::NotFound, "no leftover region is there")),
+        }
+        .map_err(|error| error.with_detail(path.display()))
     }
 
     /// The file.

@@ -46,6 +46,17 @@ impl<P: Platform> Sender<P> {
         self.send_any(peer, tag, Unsent::of_parts(parts), true)
     }
 
+    /// Sends `parts`, end to end, unless none of it fits.
+    #[inline]
+    pub fn try_send_vectored(
+        &mut self,
+        peer: PeerId,
+        tag: u8,
+        parts: &[&[u8]],
+    ) -> Result<(), Error> {
+        self.send_any(peer, tag, Unsent::of_parts(parts), false)
+    }
+
     #[inline(always)]
     pub(super) fn send_inline(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> bool {
         let Some(link) = self.0.ready(peer) else { return false };
