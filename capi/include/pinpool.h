@@ -21,14 +21,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// Huge pages were preferred, and ordinary ones were used.
+// Huge pages were asked for, and ordinary ones were used, or a source that chooses its own.
 #define PINPOOL_FELL_BACK_SMALL_PAGES 1
 
-// NUMA placement was best effort, and did not happen.
+// NUMA placement was asked for, and did not happen.
 #define PINPOOL_FELL_BACK_UNBOUND 2
 
 // The first sub-allocator that the settings name is unknown, and a later one is used.
 #define PINPOOL_FELL_BACK_SUB_ALLOCATOR 4
+
+// A setting was given that is not applied. pinpool_check_settings names it.
+#define PINPOOL_FELL_BACK_SETTING 8
 
 // The bytes of an attached buffer that a message takes beyond its length: MPI_BSEND_OVERHEAD.
 #define PINPOOL_BSEND_OVERHEAD 96
@@ -160,7 +163,8 @@ typedef struct pinpool_pool_options {
   size_t struct_size;
   // Text such as "limit=1G sub_allocator=basic huge_pages=prefer", or NULL.
   const char *settings;
-  // If NULL, the pool maps its own memory as the settings say.
+  // If NULL, the pool maps its own memory as the settings say. If not, those for pages and
+  // placement that this source does not have are reported, as PINPOOL_FELL_BACK_SETTING.
   struct pinpool_source *source;
   // Each segment is registered with all of these, or with none.
   struct pinpool_registrar *const *registrars;
@@ -210,23 +214,28 @@ typedef struct pinpool_pool_stats {
   uint64_t registrations;
   // Segments deregistered so far.
   uint64_t deregistrations;
+  // Calls that wait for memory.
+  uint64_t waiters;
+  // The live blocks as they are rounded, apart from those that wait for a fence. This, the next
+  // four and `withheld_bytes` add up to `held_bytes`.
+  size_t live_bytes;
+  // Freed blocks that wait for a fence.
+  size_t fenced_bytes;
+  // Free blocks in the threads' caches.
+  size_t thread_cache_bytes;
+  // The other free blocks of size classes and reserves, which serve their own size.
+  size_t slab_free_bytes;
+  // Room that serves any size, idle segments included.
+  size_t heap_free_bytes;
+  // The largest block that could be had now. Taking back cached blocks may allow more.
+  size_t largest_available_bytes;
 } pinpool_pool_stats;
 
-// The options of a reserve.
-typedef struct pinpool_reserve_options {
-  // The sizeof this struct.
-  size_t struct_size;
-  // The size of each block, which is not rounded.
-  size_t size;
-  // The power of two that each block is aligned to, or 0 for none.
-  size_t align;
-  // How many blocks to map and register now.
-  size_t initial;
-  // How many to add when it runs out. With 0 it never grows.
-  size_t step;
-  // How many it may have in all, or 0 for no limit.
-  size_t max;
-} pinpool_reserve_options;
+// A timeout in nanoseconds. A negative one never passes.
+typedef int64_t pinpool_timeout;
+
+// Is told how many bytes are ready so far, on one thread at a time.
+typedef void (*pinpool_prefill_fn)(void *context, size_t ready);
 
 // The options of a registry. Each applies to each of its pools.
 typedef struct pinpool_registry_options {
@@ -234,12 +243,15 @@ typedef struct pinpool_registry_options {
   size_t struct_size;
   // How much to ask a source for at a time, or 0 to leave that to the pool.
   size_t segment_size;
-  // How many idle bytes to keep, or 0 to keep all until a trim.
+  // How many idle bytes to keep, or 0 to leave that to the setting idle_timeout.
   size_t idle_limit;
   // The rights to register with.
   pinpool_access access;
-  // None yet.
+  // PINPOOL_ENVIRONMENT.
   pinpool_flags flags;
+  // Text such as "limit=1G numa=local", or NULL. It overrides the fields above. With settings for
+  // pages or placement, the default source maps memory as they say.
+  const char *settings;
 } pinpool_registry_options;
 
 // A registry's counts, added up over its pools.
@@ -258,7 +270,25 @@ typedef struct pinpool_registry_stats {
   size_t held_bytes;
   // Out of use because deregistering or releasing it failed.
   size_t withheld_bytes;
+  // The PINPOOL_FELL_BACK_* bits of the preferences that were not met.
+  size_t fallbacks;
 } pinpool_registry_stats;
+
+// The options of a reserve.
+typedef struct pinpool_reserve_options {
+  // The sizeof this struct.
+  size_t struct_size;
+  // The size of each block, which is not rounded.
+  size_t size;
+  // The power of two that each block is aligned to, or 0 for none.
+  size_t align;
+  // How many blocks to map and register now.
+  size_t initial;
+  // How many to add when it runs out. With 0 it never grows.
+  size_t step;
+  // How many it may have in all, or 0 for no limit.
+  size_t max;
+} pinpool_reserve_options;
 
 // The options of a packet reserve.
 typedef struct pinpool_packet_reserve_options {
@@ -308,10 +338,16 @@ typedef struct pinpool_cache_options {
   size_t pool_count;
   // A CUcontext through which to recognise device memory, or NULL.
   void *cuda_context;
-  // PINPOOL_ENVIRONMENT, PINPOOL_EXPLICIT, PINPOOL_ALLOW_REMOTE.
+  // PINPOOL_ENVIRONMENT, PINPOOL_ALLOW_REMOTE, and one of PINPOOL_EXPLICIT and
+  // PINPOOL_WATCH_SHARED.
   pinpool_flags flags;
   // Zero.
   uint32_t reserved;
+  // Registries whose blocks resolve to their own keys. Each has had all of the cache's registrars
+  // entered. A block has the keys of only those that its allocation chose.
+  struct pinpool_registry *const *registries;
+  // How many there are.
+  size_t registry_count;
 } pinpool_cache_options;
 
 // An address range.
@@ -354,6 +390,8 @@ typedef struct pinpool_cache_stats {
   uint64_t failed_deregistrations;
   // The part of `uncached` that the monitor refused, having used up its budget of mappings.
   uint64_t over_watch_budget;
+  // The PINPOOL_FELL_BACK_* bits of the settings that are not applied.
+  uint64_t fallbacks;
 } pinpool_cache_stats;
 
 // The options of a send buffer.
@@ -413,9 +451,6 @@ typedef struct pinpool_region_options {
   // Zero.
   uint32_t reserved;
 } pinpool_region_options;
-
-// A timeout in nanoseconds. A negative one never passes.
-typedef int64_t pinpool_timeout;
 
 // Where a region is, and how it is used.
 typedef struct pinpool_region_stats {
@@ -635,6 +670,15 @@ typedef void (*pinpool_file_fn)(void *context, const char *path);
 // Never registers: a miss is PINPOOL_NOT_FOUND.
 #define PINPOOL_HIT_ONLY 524288
 
+// A registration belongs to its address, as with mlock, and not to the pages that were there. A
+// cache then keeps it only while it is leased or persistent.
+#define PINPOOL_PINS_BY_ADDRESS 16777216
+
+// Also caches MAP_SHARED mappings of memfd, tmpfs and hugetlbfs files, and shared anonymous ones.
+// The kernel does not report what happens to the file. So invalidate a range before any process
+// truncates its file, punches a hole in it, or discards its pages through another mapping.
+#define PINPOOL_WATCH_SHARED 33554432
+
 // Go quiet, deregister, and drop whatever a checkpointer cannot save.
 #define PINPOOL_CHECKPOINT 1
 
@@ -671,8 +715,8 @@ pinpool_status pinpool_source_mmap(const char *settings,
                                    struct pinpool_source **source,
                                    struct pinpool_error *error);
 
-// A source over the caller's memory, of any size and alignment, for one pool at a time. It never
-// writes to the memory. Flags: PINPOOL_DEVICE_MEMORY.
+// A source over the caller's memory, of any size and alignment, for one pool at a time. Only
+// pinpool_pool_prefill and the calls that zero or resize a block write to the memory. Flags: PINPOOL_DEVICE_MEMORY.
 pinpool_status pinpool_source_buffer(void *address,
                                      size_t size,
                                      pinpool_flags flags,
@@ -700,7 +744,8 @@ pinpool_status pinpool_source_create(const struct pinpool_source_callbacks *call
                                      struct pinpool_source **source,
                                      struct pinpool_error *error);
 
-// A registrar made of callbacks, which are copied. Flags: PINPOOL_NO_OVERLAP.
+// A registrar made of callbacks, which are copied. Flags: PINPOOL_NO_OVERLAP,
+// PINPOOL_PINS_BY_ADDRESS.
 pinpool_status pinpool_registrar_create(const struct pinpool_registrar_callbacks *callbacks,
                                         pinpool_flags flags,
                                         struct pinpool_registrar **registrar,
@@ -788,7 +833,8 @@ pinpool_status pinpool_pool_fence(struct pinpool_pool *pool,
                                   void *context,
                                   struct pinpool_error *error);
 
-// Frees the blocks whose fences have completed, and trims down to the setting idle_limit.
+// Frees the blocks whose fences have completed, releases what is over the settings idle_limit or
+// idle_timeout, and wakes the calls that wait for memory.
 pinpool_status pinpool_pool_poll(struct pinpool_pool *pool, struct pinpool_error *error);
 
 // Deregisters and releases every idle segment, and reports one that it cannot.
@@ -799,17 +845,61 @@ pinpool_status pinpool_pool_get_stats(struct pinpool_pool *pool,
                                       struct pinpool_pool_stats *stats,
                                       struct pinpool_error *error);
 
-// Creates a reserve, so that a data path that stays within its initial count never has to grow.
-pinpool_status pinpool_reserve_create(struct pinpool_pool *pool,
-                                      const struct pinpool_reserve_options *options,
-                                      struct pinpool_reserve **reserve,
-                                      struct pinpool_error *error);
+// As pinpool_pool_alloc, with every byte zero. Device memory cannot be zeroed.
+pinpool_status pinpool_pool_alloc_zeroed(struct pinpool_pool *pool,
+                                         size_t size,
+                                         size_t align,
+                                         void **block,
+                                         struct pinpool_error *error);
 
-// Takes a block from a reserve, under the pool's lock. Free it, and ask for its keys, through the
-// pool.
-pinpool_status pinpool_reserve_alloc(struct pinpool_reserve *reserve,
-                                     void **block,
-                                     struct pinpool_error *error);
+// As pinpool_pool_alloc, but while memory is short it blocks, and in the end is PINPOOL_TIMED_OUT.
+//
+// Calls are served in the order in which they began to wait, and the first polls the fences. One
+// that can never fit fails at once. pinpool_pool_alloc does not queue, and may take the room first.
+pinpool_status pinpool_pool_alloc_timeout(struct pinpool_pool *pool,
+                                          size_t size,
+                                          size_t align,
+                                          pinpool_timeout timeout,
+                                          void **block,
+                                          struct pinpool_error *error);
+
+// Allocates `count` blocks as pinpool_pool_alloc does, or none. After a failure the pool is no
+// larger than it was.
+pinpool_status pinpool_pool_alloc_batch(struct pinpool_pool *pool,
+                                        size_t size,
+                                        size_t align,
+                                        void **blocks,
+                                        size_t count,
+                                        struct pinpool_error *error);
+
+// Frees `count` blocks, and sets each that it frees to NULL. It skips those that are NULL already.
+// It goes on past one that pinpool_pool_free would refuse, leaves that as it is, and reports the first.
+pinpool_status pinpool_pool_free_batch(struct pinpool_pool *pool,
+                                       void **blocks,
+                                       size_t count,
+                                       struct pinpool_error *error);
+
+// Sets `*size` to the bytes of a block that may be used, which is the size last asked for it. A
+// pointer that pinpool_pool_free would refuse is an error. For a block of a size class or a reserve
+// it takes no lock.
+pinpool_status pinpool_pool_usable_size(struct pinpool_pool *pool,
+                                        const void *block,
+                                        size_t *size,
+                                        struct pinpool_error *error);
+
+// Grows the pool until it holds `bytes`, on up to `threads` threads of which the caller is one, or
+// on the caller's alone if that is 0. `progress` may be NULL.
+//
+// Each segment is mapped, faulted in unless it is device memory, and registered unless the pool is
+// PINPOOL_LAZY. Other threads can allocate from it as soon as it is ready. This memory does not
+// decay. A size that can never fit fails at once, and after any other failure the new segments that
+// are idle have been released.
+pinpool_status pinpool_pool_prefill(struct pinpool_pool *pool,
+                                    size_t bytes,
+                                    size_t threads,
+                                    pinpool_prefill_fn progress,
+                                    void *context,
+                                    struct pinpool_error *error);
 
 // Creates a registry with no entries, which gives plain memory.
 pinpool_status pinpool_registry_create(const struct pinpool_registry_options *options,
@@ -841,6 +931,12 @@ pinpool_status pinpool_registry_free(struct pinpool_registry *registry,
                                      void *block,
                                      struct pinpool_error *error);
 
+// As pinpool_pool_usable_size.
+pinpool_status pinpool_registry_usable_size(struct pinpool_registry *registry,
+                                            const void *block,
+                                            size_t *size,
+                                            struct pinpool_error *error);
+
 // As pinpool_pool_key, for the registrar called `name`. If that is a default registrar which
 // refused the memory, its error is returned.
 pinpool_status pinpool_registry_key(struct pinpool_registry *registry,
@@ -868,6 +964,30 @@ pinpool_status pinpool_registry_trim(struct pinpool_registry *registry,
 pinpool_status pinpool_registry_get_stats(struct pinpool_registry *registry,
                                           struct pinpool_registry_stats *stats,
                                           struct pinpool_error *error);
+
+// Creates a reserve, so that a data path that stays within its initial count never has to grow.
+pinpool_status pinpool_reserve_create(struct pinpool_pool *pool,
+                                      const struct pinpool_reserve_options *options,
+                                      struct pinpool_reserve **reserve,
+                                      struct pinpool_error *error);
+
+// Takes a block from a reserve. Free it, and ask for its keys, through the pool.
+pinpool_status pinpool_reserve_alloc(struct pinpool_reserve *reserve,
+                                     void **block,
+                                     struct pinpool_error *error);
+
+// As pinpool_pool_alloc_timeout, in a queue of the reserve's own.
+pinpool_status pinpool_reserve_alloc_timeout(struct pinpool_reserve *reserve,
+                                             pinpool_timeout timeout,
+                                             void **block,
+                                             struct pinpool_error *error);
+
+// Takes `count` blocks from a reserve, or none. More than 32 need 32 bytes each from malloc
+// during the call.
+pinpool_status pinpool_reserve_alloc_batch(struct pinpool_reserve *reserve,
+                                           void **blocks,
+                                           size_t count,
+                                           struct pinpool_error *error);
 
 // Creates a packet reserve, and maps and registers all of its blocks or none.
 pinpool_status pinpool_packet_reserve_create(struct pinpool_pool *pool,
@@ -962,7 +1082,7 @@ pinpool_status pinpool_lease_key(const struct pinpool_lease *lease,
 // userfaultfd, on a thread that all caches share, and registers other memory for each use.
 //
 // The mlock and CUDA registrars pin addresses, not pages. With them a range stays registered only
-// while it is leased or persistent. Invalidate a persistent one, and flush, before freeing it.
+// while it is leased or persistent. Call pinpool_cache_unpersist before freeing a persistent one.
 pinpool_status pinpool_cache_create(const struct pinpool_cache_options *options,
                                     struct pinpool_cache **cache,
                                     struct pinpool_error *error);
@@ -991,6 +1111,13 @@ pinpool_status pinpool_cache_acquire_batch(struct pinpool_cache *cache,
                                            pinpool_access access,
                                            struct pinpool_lease *lease,
                                            struct pinpool_error *error);
+
+// Gives up the PINPOOL_PERSIST registrations that overlap a range, each once it is not leased. It
+// takes the lock and calls the registrars.
+pinpool_status pinpool_cache_unpersist(struct pinpool_cache *cache,
+                                       const void *data,
+                                       size_t size,
+                                       struct pinpool_error *error);
 
 // Says that a range is going away, so that no registration which overlaps it is hit again, not even
 // a persistent one. Leases stay valid. It never allocates, blocks or calls a registrar, so it may
@@ -1296,6 +1423,12 @@ pinpool_status pinpool_notify(void *const *handles,
                               pinpool_file_fn on_file,
                               void *context,
                               struct pinpool_error *error);
+
+// PINPOOL_OK if a source, a pool, a registry or a cache applies every setting that it was given.
+// If not, this is PINPOOL_UNSUPPORTED, and names them and says why. A PINPOOL_* variable for another
+// kind of handle does not count.
+pinpool_status pinpool_check_settings(void *handle,
+                                      struct pinpool_error *error);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -62,6 +62,20 @@ pub(crate) unsafe fn array<'a, T>(
     Ok(std::slice::from_raw_parts(ptr, count))
 }
 
+/// Places for `count` pointers, which hold NULL until they are set.
+#[inline]
+pub(crate) unsafe fn outputs<'a>(
+    ptr: *mut *mut c_void,
+    count: usize,
+    name: &'static str,
+) -> Result<&'a mut [*mut c_void], Error> {
+    if array(ptr.cast::<MaybeUninit<*mut c_void>>(), count, name)?.is_empty() {
+        return Ok(&mut []);
+    }
+    ptr.write_bytes(0, count);
+    Ok(std::slice::from_raw_parts_mut(ptr, count))
+}
+
 pub(crate) unsafe fn optional_text<'a>(
     ptr: *const c_char,
     name: &'static str,

@@ -4,25 +4,39 @@
 use std::ffi::{c_char, c_void};
 
 use pinpool::cache::{Cache, Span};
+use pinpool::posix::monitor::Userfaultfd;
 use pinpool::registrar::KeyList;
+use pinpool::settings::Scope;
 use pinpool::{Error, ErrorKind, cuda};
 
 use crate::args::{self, growable, invalid, stats};
 use crate::error::{call, pinpool_error, pinpool_status};
+use crate::fallbacks::{Given, Unmet};
 use crate::handle::{Watch, create, get, kind, refuse_if_any};
-use crate::lease::{Held, Lease, pinpool_lease};
+use crate::lease::{Held, Lease, Lender, pinpool_lease};
+use crate::named_keys::NamedKeys;
 use crate::options::{
     self, PINPOOL_ALLOW_REMOTE, PINPOOL_ENVIRONMENT, PINPOOL_EXPLICIT, PINPOOL_HIT_ONLY,
-    PINPOOL_PERSIST, pinpool_access, pinpool_flags,
+    PINPOOL_PERSIST, PINPOOL_WATCH_SHARED, pinpool_access, pinpool_flags,
 };
 use crate::pool::pinpool_pool;
 use crate::registrar::{Registrars, pinpool_registrar};
+use crate::registry::pinpool_registry;
 
 /// Keeps registrations of the application's own memory, and never serves a stale one.
 pub struct pinpool_cache {
     pub(crate) cache: Box<Cache<KeyList>>,
+    registries: NamedKeys,
+    pub(crate) unmet: Box<Unmet>,
 }
 kind!(pinpool_cache, Cache, |it| refuse_if_any(it.cache.guards_held(), "leases are still held"));
+
+/// The cache, for guards that a lease holds, and how the lease tells that it is still there.
+#[inline(always)]
+unsafe fn lend(cache: *mut pinpool_cache) -> Result<(&'static Cache<KeyList>, Lender), Error> {
+    let it = get(cache)?;
+    Ok((&it.cache, Lender { watch: Watch::new(cache), registries: &it.registries }))
+}
 
 /// The options of a cache.
 #[repr(C)]
@@ -42,10 +56,16 @@ pub struct pinpool_cache_options {
     pub pool_count: usize,
     /// A CUcontext through which to recognise device memory, or NULL.
     pub cuda_context: *mut c_void,
-    /// PINPOOL_ENVIRONMENT, PINPOOL_EXPLICIT, PINPOOL_ALLOW_REMOTE.
+    /// PINPOOL_ENVIRONMENT, PINPOOL_ALLOW_REMOTE, and one of PINPOOL_EXPLICIT and
+    /// PINPOOL_WATCH_SHARED.
     pub flags: pinpool_flags,
     /// Zero.
     pub reserved: u32,
+    /// Registries whose blocks resolve to their own keys. Each has had all of the cache's registrars
+    /// entered. A block has the keys of only those that its allocation chose.
+    pub registries: *const *mut pinpool_registry,
+    /// How many there are.
+    pub registry_count: usize,
 }
 
 /// A cache's counts.
@@ -81,6 +101,8 @@ pub struct pinpool_cache_stats {
     pub failed_deregistrations: u64,
     /// The part of `uncached` that the monitor refused, having used up its budget of mappings.
     pub over_watch_budget: u64,
+    /// The PINPOOL_FELL_BACK_* bits of the settings that are not applied.
+    pub fallbacks: u64,
 }
 growable!(pinpool_cache_options, pinpool_cache_stats);
 
@@ -97,7 +119,7 @@ pub struct pinpool_range {
 /// userfaultfd, on a thread that all caches share, and registers other memory for each use.
 ///
 /// The mlock and CUDA registrars pin addresses, not pages. With them a range stays registered only
-/// while it is leased or persistent. Invalidate a persistent one, and flush, before freeing it.
+/// while it is leased or persistent. Call pinpool_cache_unpersist before freeing a persistent one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_cache_create(
     options: *const pinpool_cache_options,
@@ -107,16 +129,25 @@ pub unsafe extern "C" fn pinpool_cache_create(
     create(cache, error, || {
         let given = args::read(options)?;
         options::flags(given.reserved, [])?;
-        let [environment, explicit, remote] = options::flags(
+        let [environment, explicit, remote, shared] = options::flags(
             given.flags,
-            [PINPOOL_ENVIRONMENT, PINPOOL_EXPLICIT, PINPOOL_ALLOW_REMOTE],
+            [PINPOOL_ENVIRONMENT, PINPOOL_EXPLICIT, PINPOOL_ALLOW_REMOTE, PINPOOL_WATCH_SHARED],
         )?;
         let registrars = Registrars::new(given.registrars, given.registrar_count, false)?;
         let list = registrars.list.clone();
-        let builder =
-            if explicit { pinpool::cache::explicit(list) } else { pinpool::cache::monitored(list) };
+        let builder = match [explicit, shared] {
+            [false, false] => pinpool::cache::monitored(list),
+            [false, true] => Cache::builder(list).monitor(Userfaultfd::private_and_shared()),
+            [true, false] => pinpool::cache::explicit(list),
+            [true, true] => {
+                return Err(invalid(
+                    "PINPOOL_EXPLICIT and PINPOOL_WATCH_SHARED exclude each other",
+                ));
+            }
+        };
         let builder = if remote { builder.remote_access() } else { builder };
-        let builder = options::settings(given.settings, environment)?.cache(builder);
+        let settings = Given::read(given.settings, environment)?;
+        let builder = settings.all.cache(builder);
         let mut cache = if given.cuda_context.is_null() {
             builder.build()?
         } else {
@@ -130,7 +161,14 @@ pub unsafe extern "C" fn pinpool_cache_create(
             }
             cache.add_pool(&pool.pool)?;
         }
-        Ok(pinpool_cache { cache: Box::new(cache) })
+        let mut registries = NamedKeys::default();
+        for &registry in args::array(given.registries, given.registry_count, "registries")? {
+            let registry = get(registry)?;
+            registries.add(registry, &registrars)?;
+            cache.add_registry(&registry.0)?;
+        }
+        let unmet = Box::new(settings.outside(&[Scope::Cache]));
+        Ok(pinpool_cache { cache: Box::new(cache), registries, unmet })
     })
 }
 
@@ -154,7 +192,7 @@ pub unsafe extern "C" fn pinpool_cache_acquire(
 ) -> pinpool_status {
     call(error, || {
         let lease = Lease::prepare(lease)?;
-        let (cache, watch): (&'static Cache<_>, _) = (&get(cache)?.cache, Watch::new(cache));
+        let (cache, lender) = lend(cache)?;
         let (ptr, access) = (args::address(data, "data")?, options::access(access)?);
         let span = || Span::from_raw(ptr, size);
         let guard = match options::flags(flags, [PINPOOL_HIT_ONLY, PINPOOL_PERSIST])? {
@@ -172,9 +210,9 @@ pub unsafe extern "C" fn pinpool_cache_acquire(
                 if flags & PINPOOL_PERSIST != 0 {
                     cache.persist(span(), access)?;
                 }
-                Held::Guards(cache.acquire_pieces(span(), access)?, watch)
+                Held::Guards(cache.acquire_pieces(span(), access)?, lender)
             }
-            guard => Held::Guard(guard?, watch),
+            guard => Held::Guard(guard?, lender),
         };
         lease.hold(ptr, size, held);
         Ok(())
@@ -194,7 +232,7 @@ pub unsafe extern "C" fn pinpool_cache_acquire_batch(
 ) -> pinpool_status {
     call(error, || {
         let lease = Lease::prepare(lease)?;
-        let (cache, watch): (&'static Cache<_>, _) = (&get(cache)?.cache, Watch::new(cache));
+        let (cache, lender) = lend(cache)?;
         let ranges = args::array(ranges, count, "ranges")?;
         ranges
             .iter()
@@ -203,10 +241,22 @@ pub unsafe extern "C" fn pinpool_cache_acquire_batch(
         lease.hold(
             std::ptr::null(),
             0,
-            Held::Guards(cache.acquire_batch(spans, options::access(access)?)?, watch),
+            Held::Guards(cache.acquire_batch(spans, options::access(access)?)?, lender),
         );
         Ok(())
     })
+}
+
+/// Gives up the PINPOOL_PERSIST registrations that overlap a range, each once it is not leased. It
+/// takes the lock and calls the registrars.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinpool_cache_unpersist(
+    cache: *mut pinpool_cache,
+    data: *const c_void,
+    size: usize,
+    error: *mut pinpool_error,
+) -> pinpool_status {
+    call(error, || get(cache)?.cache.unpersist(args::address(data, "data")?, size))
 }
 
 /// Says that a range is going away, so that no registration which overlaps it is hit again, not even
@@ -258,13 +308,13 @@ pub unsafe extern "C" fn pinpool_cache_get_stats(
     error: *mut pinpool_error,
 ) -> pinpool_status {
     call(error, || {
-        let from = get(cache)?.cache.stats();
+        let (from, unmet) = get(cache).map(|it| (it.cache.stats(), it.unmet.bits()))?;
         args::write(
             stats,
             stats!(pinpool_cache_stats, from, [
                 regions, pinned_bytes, withheld_bytes, max_regions, max_bytes, hits, misses,
                 uncached, merges, evictions, invalidations, overflows, failed_deregistrations
-            ], over_watch_budget: from.over_watch_budget),
+            ], over_watch_budget: from.over_watch_budget, fallbacks: unmet as u64),
         )
     })
 }

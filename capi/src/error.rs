@@ -7,6 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pinpool::{Error, ErrorKind};
 
+use crate::wording::InC;
+
 /// PINPOOL_OK, or why a call failed. Later releases may add values.
 pub type pinpool_status = i32;
 
@@ -109,7 +111,7 @@ pub(crate) unsafe fn call(
 
 #[cold]
 unsafe fn failed(out: *mut pinpool_error, error: Error) -> pinpool_status {
-    report(out, status_of(error.kind()), error.code().unwrap_or(0), format_args!("{error}"))
+    report(out, status_of(error.kind()), error.code().unwrap_or(0), format_args!("{}", InC(&error)))
 }
 
 #[cold]

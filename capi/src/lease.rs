@@ -14,6 +14,7 @@ use pinpool::{Error, ErrorKind};
 use crate::args::{self, null, output};
 use crate::error::{call, pinpool_error, pinpool_status};
 use crate::handle::{Watch, seal};
+use crate::named_keys::NamedKeys;
 use crate::registrar::{Key, pinpool_key};
 
 /// Holds a registration, a message, a fragment or a loan until it is released. The caller supplies it, uninitialised,
@@ -29,9 +30,17 @@ pub struct pinpool_lease {
     pub opaque: [u64; 14],
 }
 
+/// The cache that a guard is from.
+#[derive(Clone, Copy)]
+pub(crate) struct Lender {
+    pub(crate) watch: Watch,
+    /// Valid while the cache is alive.
+    pub(crate) registries: *const NamedKeys,
+}
+
 pub(crate) enum Held {
-    Guard(Guard<'static, KeyList>, Watch),
-    Guards(Guards<'static, KeyList>, Watch),
+    Guard(Guard<'static, KeyList>, Lender),
+    Guards(Guards<'static, KeyList>, Lender),
     Message(Message<KeyList>, u64),
     Flush(Flush<KeyList>),
     Loan { _loan: Loan },
@@ -81,7 +90,7 @@ impl Lease {
             return Err(Error::new(ErrorKind::NotAllocated, why));
         }
         match lease.held.assume_init_ref() {
-            Held::Guard(_, cache) | Held::Guards(_, cache) if !cache.is_alive() => {
+            Held::Guard(_, cache) | Held::Guards(_, cache) if !cache.watch.is_alive() => {
                 Err(Error::new(ErrorKind::WrongState, "the lease's cache has been destroyed"))
             }
             _ => Ok(lease),
@@ -140,7 +149,8 @@ pub unsafe extern "C" fn pinpool_lease_key(
             let guard = guards.iter().find(|guard| holds(guard.as_ptr(), guard.len()))?;
             Some((guard.keys(), guard.generation()))
         };
-        let found = match Lease::held(lease)? {
+        let held = Lease::held(lease)?;
+        let found = match held {
             Held::Guard(guard, _) => among(std::slice::from_ref(guard)),
             Held::Guards(guards, _) => among(guards),
             Held::Message(message, generation) if holds(message.as_ptr(), message.capacity()) => {
@@ -151,7 +161,16 @@ pub unsafe extern "C" fn pinpool_lease_key(
         let (keys, generation) = found.ok_or_else(|| {
             Error::new(ErrorKind::UnknownPointer, "the lease has no key for this address")
         })?;
-        *key = Key::of(keys, index, ptr, generation)?;
+        let named = match held {
+            Held::Guard(_, cache) | Held::Guards(_, cache) => {
+                (*cache.registries).find(keys, index, ptr)
+            }
+            _ => None,
+        };
+        *key = match named {
+            Some(found) => found?.at(ptr, generation),
+            None => Key::of(keys, index, ptr, generation)?,
+        };
         Ok(())
     })
 }

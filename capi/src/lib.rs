@@ -13,10 +13,13 @@
 #![allow(missing_debug_implementations, reason = "no Rust program uses these types")]
 
 mod args;
+mod named_keys;
 mod thread;
+mod wording;
 
 // The header follows this order.
 pub mod error;
+pub mod fallbacks;
 pub mod handle;
 pub mod options;
 pub mod source;
@@ -24,7 +27,10 @@ pub mod source;
 pub mod registrar;
 
 pub mod pool;
+
+pub mod blocks;
 pub mod registry;
+pub mod reserve;
 
 pub mod packets;
 
@@ -39,3 +45,4 @@ pub mod leftovers;
 
 pub mod endpoint;
 pub mod events;
+pub mod settings;

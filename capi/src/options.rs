@@ -1,12 +1,8 @@
-//! The rights, flags and settings that several calls take.
-#![allow(unsafe_code)]
+//! The rights and flags that several calls take.
 
-use std::ffi::c_char;
-
-use pinpool::settings::Settings;
 use pinpool::{Access, Error};
 
-use crate::args::{invalid, optional_text};
+use crate::args::invalid;
 
 /// What a device may do with memory. With 0, it may read and write on this process's behalf.
 pub type pinpool_access = u32;
@@ -48,6 +44,13 @@ pub const PINPOOL_ALLOW_REMOTE: pinpool_flags = 0x20000;
 pub const PINPOOL_PERSIST: pinpool_flags = 0x40000;
 /// Never registers: a miss is PINPOOL_NOT_FOUND.
 pub const PINPOOL_HIT_ONLY: pinpool_flags = 0x80000;
+/// A registration belongs to its address, as with mlock, and not to the pages that were there. A
+/// cache then keeps it only while it is leased or persistent.
+pub const PINPOOL_PINS_BY_ADDRESS: pinpool_flags = 0x1000000;
+/// Also caches MAP_SHARED mappings of memfd, tmpfs and hugetlbfs files, and shared anonymous ones.
+/// The kernel does not report what happens to the file. So invalidate a range before any process
+/// truncates its file, punches a hole in it, or discards its pages through another mapping.
+pub const PINPOOL_WATCH_SHARED: pinpool_flags = 0x2000000;
 
 #[inline]
 pub(crate) fn access(bits: pinpool_access) -> Result<Access, Error> {
@@ -70,14 +73,6 @@ pub(crate) fn flags<const N: usize>(
             Err(invalid("this call does not take a flag").with_detail(format_args!("{rest:#x}")))
         }
     }
-}
-
-pub(crate) unsafe fn settings(text: *const c_char, environment: bool) -> Result<Settings, Error> {
-    let mut settings: Settings = optional_text(text, "settings")?.unwrap_or("").parse()?;
-    if environment {
-        settings.read_env()?;
-    }
-    Ok(settings)
 }
 
 /// Calls the builder's method for each of these fields that is not zero.

@@ -1,15 +1,16 @@
-//! Pools and their reserves.
+//! Pools.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 
-use pinpool::posix::Mmap;
 use pinpool::registrar::KeyList;
-use pinpool::{Error, ErrorKind, Fallbacks, Pool, Reserve};
+use pinpool::settings::Scope;
+use pinpool::{Error, ErrorKind, Pool};
 
 use crate::args::{self, Context, alignment, growable, null, output, stats};
 use crate::error::{PINPOOL_OK, call, pinpool_error, pinpool_status};
+use crate::fallbacks::{Given, Unmet, fallback_bits};
 use crate::handle::{create, find, get, kind, refuse_if_any};
 use crate::options::{self, PINPOOL_ENVIRONMENT, PINPOOL_LAZY, pinpool_access, pinpool_flags};
 use crate::registrar::{Key, Registrars, pinpool_key, pinpool_registrar};
@@ -21,16 +22,12 @@ pub struct pinpool_pool {
     pub(crate) pool: Pool<KeyList>,
     pub(crate) registrars: Box<Registrars>,
     pub(crate) is_device: bool,
-    fell_back: bool,
+    pub(crate) unmet: Box<Unmet>,
 }
 kind!(pinpool_pool, Pool, |it| {
     it.pool.poll();
     refuse_if_any(it.pool.stats().live_blocks, "blocks are still allocated")
 });
-
-/// Blocks of one exact size, set aside in a pool.
-pub struct pinpool_reserve(Reserve<KeyList>);
-kind!(pinpool_reserve, Reserve);
 
 /// The options of a pool.
 #[repr(C)]
@@ -39,7 +36,8 @@ pub struct pinpool_pool_options {
     pub struct_size: usize,
     /// Text such as "limit=1G sub_allocator=basic huge_pages=prefer", or NULL.
     pub settings: *const c_char,
-    /// If NULL, the pool maps its own memory as the settings say.
+    /// If NULL, the pool maps its own memory as the settings say. If not, those for pages and
+    /// placement that this source does not have are reported, as PINPOOL_FELL_BACK_SETTING.
     pub source: *mut pinpool_source,
     /// Each segment is registered with all of these, or with none.
     pub registrars: *const *mut pinpool_registrar,
@@ -49,21 +47,6 @@ pub struct pinpool_pool_options {
     pub access: pinpool_access,
     /// PINPOOL_ENVIRONMENT, PINPOOL_LAZY.
     pub flags: pinpool_flags,
-}
-
-/// Huge pages were preferred, and ordinary ones were used.
-pub const PINPOOL_FELL_BACK_SMALL_PAGES: u32 = 1;
-/// NUMA placement was best effort, and did not happen.
-pub const PINPOOL_FELL_BACK_UNBOUND: u32 = 2;
-/// The first sub-allocator that the settings name is unknown, and a later one is used.
-pub const PINPOOL_FELL_BACK_SUB_ALLOCATOR: u32 = 4;
-
-pub(crate) fn fallback_bits(fallbacks: Fallbacks) -> usize {
-    let known = [
-        (Fallbacks::SMALL_PAGES, PINPOOL_FELL_BACK_SMALL_PAGES),
-        (Fallbacks::UNBOUND, PINPOOL_FELL_BACK_UNBOUND),
-    ];
-    known.iter().filter(|it| fallbacks.contains(it.0)).map(|it| it.1 as usize).sum()
 }
 
 /// A pool's counts. They are exact when no other thread is allocating or freeing.
@@ -101,25 +84,23 @@ pub struct pinpool_pool_stats {
     pub registrations: u64,
     /// Segments deregistered so far.
     pub deregistrations: u64,
+    /// Calls that wait for memory.
+    pub waiters: u64,
+    /// The live blocks as they are rounded, apart from those that wait for a fence. This, the next
+    /// four and `withheld_bytes` add up to `held_bytes`.
+    pub live_bytes: usize,
+    /// Freed blocks that wait for a fence.
+    pub fenced_bytes: usize,
+    /// Free blocks in the threads' caches.
+    pub thread_cache_bytes: usize,
+    /// The other free blocks of size classes and reserves, which serve their own size.
+    pub slab_free_bytes: usize,
+    /// Room that serves any size, idle segments included.
+    pub heap_free_bytes: usize,
+    /// The largest block that could be had now. Taking back cached blocks may allow more.
+    pub largest_available_bytes: usize,
 }
-
-/// The options of a reserve.
-#[repr(C)]
-pub struct pinpool_reserve_options {
-    /// The sizeof this struct.
-    pub struct_size: usize,
-    /// The size of each block, which is not rounded.
-    pub size: usize,
-    /// The power of two that each block is aligned to, or 0 for none.
-    pub align: usize,
-    /// How many blocks to map and register now.
-    pub initial: usize,
-    /// How many to add when it runs out. With 0 it never grows.
-    pub step: usize,
-    /// How many it may have in all, or 0 for no limit.
-    pub max: usize,
-}
-growable!(pinpool_pool_options, pinpool_pool_stats, pinpool_reserve_options);
+growable!(pinpool_pool_options, pinpool_pool_stats);
 
 /// Says, without blocking, whether a device has finished with a block. It is not called again once
 /// it has returned other than 0.
@@ -145,18 +126,20 @@ pub unsafe extern "C" fn pinpool_pool_create(
     create(pool, error, || {
         let given = args::read(options)?;
         let [environment, lazy] = options::flags(given.flags, [PINPOOL_ENVIRONMENT, PINPOOL_LAZY])?;
-        let settings = options::settings(given.settings, environment)?;
-        let pinpool_source { source, is_device } = if given.source.is_null() {
-            pinpool_source::new(settings.mmap(Mmap::new()), false)
+        let settings = Given::read(given.settings, environment)?;
+        let source = if given.source.is_null() {
+            pinpool_source::mmap(&settings.all, Unmet::default())
         } else {
             get(given.source)?.clone()
         };
+        let mut unmet = Box::new(settings.outside(&[Scope::Source, Scope::Pool]));
+        source.note_unmet(&settings.all, &mut unmet);
+        let pinpool_source { source, is_device, .. } = source;
         let registrars = Box::new(Registrars::new(given.registrars, given.registrar_count, lazy)?);
         let builder = Pool::builder(source).register(registrars.list.clone());
-        let mut fell_back = false;
-        let builder =
-            settings.pool(builder.access(options::access(given.access)?), |_| fell_back = true)?;
-        Ok(pinpool_pool { pool: builder.build()?, registrars, is_device, fell_back })
+        let builder = builder.access(options::access(given.access)?);
+        let builder = settings.all.pool_alone(builder, |line| unmet.skip_sub_allocator(line))?;
+        Ok(pinpool_pool { pool: builder.build()?, registrars, is_device, unmet })
     })
 }
 
@@ -330,7 +313,8 @@ pub unsafe extern "C" fn pinpool_pool_fence(
     })
 }
 
-/// Frees the blocks whose fences have completed, and trims down to the setting idle_limit.
+/// Frees the blocks whose fences have completed, releases what is over the settings idle_limit or
+/// idle_timeout, and wakes the calls that wait for memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_pool_poll(
     pool: *mut pinpool_pool,
@@ -358,44 +342,14 @@ pub unsafe extern "C" fn pinpool_pool_get_stats(
     call(error, || {
         let pool = get(pool)?;
         let from = pool.pool.stats();
-        let by_name = if pool.fell_back { PINPOOL_FELL_BACK_SUB_ALLOCATOR } else { 0 };
         args::write(
             stats,
             stats!(pinpool_pool_stats, from, [
             requested_bytes, held_bytes, registered_bytes, peak_bytes, idle_bytes, withheld_bytes,
             side_table_bytes, live_blocks, segments, fences, allocations, frees, registrations,
-            deregistrations
-        ], fallbacks: fallback_bits(from.fallbacks) | by_name as usize),
+            deregistrations, live_bytes, fenced_bytes, thread_cache_bytes, slab_free_bytes,
+            heap_free_bytes, largest_available_bytes
+        ], fallbacks: fallback_bits(from.fallbacks) | pool.unmet.bits(), waiters: from.waiters as u64),
         )
-    })
-}
-
-/// Creates a reserve, so that a data path that stays within its initial count never has to grow.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pinpool_reserve_create(
-    pool: *mut pinpool_pool,
-    options: *const pinpool_reserve_options,
-    reserve: *mut *mut pinpool_reserve,
-    error: *mut pinpool_error,
-) -> pinpool_status {
-    create(reserve, error, || {
-        let pinpool_reserve_options { size, align, initial, step, max, .. } = args::read(options)?;
-        let builder = get(pool)?.pool.reserve(size).align(align.max(1)).initial(initial).step(step);
-        Ok(pinpool_reserve(if max == 0 { builder } else { builder.max(max) }.build()?))
-    })
-}
-
-/// Takes a block from a reserve, under the pool's lock. Free it, and ask for its keys, through the
-/// pool.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pinpool_reserve_alloc(
-    reserve: *mut pinpool_reserve,
-    block: *mut *mut c_void,
-    error: *mut pinpool_error,
-) -> pinpool_status {
-    call(error, || {
-        let block = output(block, null_mut(), "block")?;
-        *block = get(reserve)?.0.alloc()?.into_raw().as_ptr().cast();
-        Ok(())
     })
 }

@@ -14,9 +14,9 @@ use pinpool::shm::Region;
 
 use crate::args::{self, growable, invalid, output, stats};
 use crate::error::{call, pinpool_error, pinpool_status};
+use crate::fallbacks::fallback_bits;
 use crate::handle::{create, get, kind};
 use crate::options::{self, PINPOOL_PERSIST, pinpool_flags};
-use crate::pool::fallback_bits;
 use crate::registrar::descriptor;
 use crate::source::pinpool_source;
 

@@ -17,8 +17,8 @@ use crate::args::{self, Context, growable, invalid, null};
 use crate::error::{call, of_callback, pinpool_error, pinpool_status};
 use crate::handle::{create, get, kind};
 use crate::options::{
-    self, PINPOOL_NO_OVERLAP, PINPOOL_ON_DEMAND_PAGING, PINPOOL_RELAXED_ORDERING, pinpool_access,
-    pinpool_flags,
+    self, PINPOOL_NO_OVERLAP, PINPOOL_ON_DEMAND_PAGING, PINPOOL_PINS_BY_ADDRESS,
+    PINPOOL_RELAXED_ORDERING, pinpool_access, pinpool_flags,
 };
 
 /// What a device must be told to use an address.
@@ -135,9 +135,14 @@ impl pinpool_registrar {
         }
     }
 
+    /// What the list of a pool, a cache or a send buffer calls the registrar with this identity.
+    pub(crate) fn name_in_list(identity: &Arc<()>) -> String {
+        format!("{:p}", *identity)
+    }
+
     /// Adds it to `list`, and returns its index there.
     pub(crate) fn join(&self, list: &RegistrarList) -> Result<usize, Error> {
-        list.push(&format!("{:p}", self.identity), self.slot.clone()).map_err(|error| {
+        list.push(&Self::name_in_list(&self.identity), self.slot.clone()).map_err(|error| {
             match error.kind() {
                 ErrorKind::AlreadyExists => {
                     Error::new(error.kind(), "the registrar is in the list already")
@@ -152,7 +157,7 @@ impl pinpool_registrar {
 pub(crate) struct Registrars {
     pub(crate) list: RegistrarList,
     /// Those that it was created with.
-    identities: Vec<Arc<()>>,
+    pub(crate) identities: Vec<Arc<()>>,
 }
 
 impl Registrars {
@@ -255,7 +260,8 @@ impl Registrar for Callbacks {
     }
 }
 
-/// A registrar made of callbacks, which are copied. Flags: PINPOOL_NO_OVERLAP.
+/// A registrar made of callbacks, which are copied. Flags: PINPOOL_NO_OVERLAP,
+/// PINPOOL_PINS_BY_ADDRESS.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_registrar_create(
     callbacks: *const pinpool_registrar_callbacks,
@@ -264,7 +270,8 @@ pub unsafe extern "C" fn pinpool_registrar_create(
     error: *mut pinpool_error,
 ) -> pinpool_status {
     create(registrar, error, || {
-        let [no_overlap] = options::flags(flags, [PINPOOL_NO_OVERLAP])?;
+        let [no_overlap, by_address] =
+            options::flags(flags, [PINPOOL_NO_OVERLAP, PINPOOL_PINS_BY_ADDRESS])?;
         let given = args::read(callbacks)?;
         let register = given.register_range.ok_or_else(|| null("register_range"))?;
         let deregister = given.deregister_range.ok_or_else(|| null("deregister_range"))?;
@@ -274,6 +281,7 @@ pub unsafe extern "C" fn pinpool_registrar_create(
             [given.max_size, given.max_bytes, given.max_count]
                 .map(|it| if it == 0 { usize::MAX } else { it });
         (limits.align, limits.overlap) = (given.align.max(1), !no_overlap);
+        limits.by_address = by_address;
         if !limits.align.is_power_of_two() {
             return Err(invalid("align is not a power of two"));
         }

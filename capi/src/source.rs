@@ -6,11 +6,13 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use pinpool::posix::Mmap;
-use pinpool::source::BufferSource;
-use pinpool::{Error, ErrorKind, Host, Memory, MemoryKind, Segment, Source, cuda};
+use pinpool::settings::{Scope, Settings};
+use pinpool::source::{BufferSource, Sharing};
+use pinpool::{Allowances, Error, ErrorKind, Host, Memory, MemoryKind, Segment, Source, cuda};
 
 use crate::args::{self, Context, growable, invalid, null};
 use crate::error::{call, of_callback, pinpool_error, pinpool_status};
+use crate::fallbacks::{Given, Unmet};
 use crate::handle::{create, kind};
 use crate::options::{
     self, PINPOOL_DEVICE_MEMORY, PINPOOL_DMA_BUF, PINPOOL_ENVIRONMENT, pinpool_flags,
@@ -21,17 +23,40 @@ use crate::options::{
 pub struct pinpool_source {
     pub(crate) source: Arc<dyn Source<Memory = Host>>,
     pub(crate) is_device: bool,
+    /// What it does about pages and placement. Any but an mmap source counts as doing nothing.
+    mmap: Arc<Mmap>,
+    pub(crate) unmet: Arc<Unmet>,
 }
 kind!(pinpool_source, Source);
 
 impl pinpool_source {
     pub(crate) fn new(source: impl Source, is_device: bool) -> Self {
-        Self { source: Arc::new(Untyped(source)), is_device }
+        let (source, mmap, unmet) = (Untyped { source, is_device }, Arc::default(), Arc::default());
+        Self { source: Arc::new(source), is_device, mmap, unmet }
+    }
+
+    pub(crate) fn mmap(settings: &Settings, unmet: Unmet) -> Self {
+        let mmap = settings.mmap(Mmap::new());
+        Self { mmap: mmap.clone().into(), unmet: unmet.into(), ..Self::new(mmap, false) }
+    }
+
+    /// Adds what a pool with `settings` does not get over this source.
+    pub(crate) fn note_unmet(&self, settings: &Settings, unmet: &mut Unmet) {
+        let why = "the source that was given lacks it: give it to pinpool_source_mmap";
+        unmet.add(settings.unmet_by(&self.mmap), why);
+        let needless = settings.needing_release().filter(|_| !self.source.can_release());
+        unmet.add(needless, "the source takes nothing back");
+        let lost =
+            self.unmet.pairs().filter(|(name, value)| settings.get(name).as_ref() != Some(value));
+        unmet.add(lost, "it was given to the source, and is for another kind of handle");
     }
 }
 
 /// C has one type of pointer, so all memory passes for the host's.
-struct Untyped<S>(S);
+struct Untyped<S> {
+    source: S,
+    is_device: bool,
+}
 
 // SAFETY: every call is forwarded. This crate makes no reference into a block, and `is_device`
 // keeps it from copying one that the CPU cannot reach.
@@ -39,23 +64,39 @@ unsafe impl<M: Memory, S: Source<Memory = M>> Source for Untyped<S> {
     type Memory = Host;
 
     fn name(&self) -> &'static str {
-        self.0.name()
+        self.source.name()
     }
 
     fn page_size(&self) -> usize {
-        self.0.page_size()
+        self.source.page_size()
+    }
+
+    fn is_device(&self) -> bool {
+        self.is_device
+    }
+
+    fn most_bytes(&self) -> usize {
+        self.source.most_bytes()
+    }
+
+    fn allowances(&self) -> Allowances {
+        self.source.allowances()
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.source.sharing()
     }
 
     fn acquire(&self, len: usize, align: usize) -> Result<Segment, Error> {
-        self.0.acquire(len, align)
+        self.source.acquire(len, align)
     }
 
     fn can_release(&self) -> bool {
-        self.0.can_release()
+        self.source.can_release()
     }
 
     unsafe fn release(&self, segment: &Segment) -> Result<(), Error> {
-        self.0.release(segment)
+        self.source.release(segment)
     }
 }
 
@@ -144,12 +185,13 @@ pub unsafe extern "C" fn pinpool_source_mmap(
 ) -> pinpool_status {
     create(source, error, || {
         let [environment] = options::flags(flags, [PINPOOL_ENVIRONMENT])?;
-        Ok(pinpool_source::new(options::settings(settings, environment)?.mmap(Mmap::new()), false))
+        let settings = Given::read(settings, environment)?;
+        Ok(pinpool_source::mmap(&settings.all, settings.outside(&[Scope::Source])))
     })
 }
 
-/// A source over the caller's memory, of any size and alignment, for one pool at a time. It never
-/// writes to the memory. Flags: PINPOOL_DEVICE_MEMORY.
+/// A source over the caller's memory, of any size and alignment, for one pool at a time. Only
+/// pinpool_pool_prefill and the calls that zero or resize a block write to the memory. Flags: PINPOOL_DEVICE_MEMORY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_source_buffer(
     address: *mut c_void,

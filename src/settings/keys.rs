@@ -1,10 +1,21 @@
 //! The table of settings: each one's name, kind of value, default and meaning.
 
+use std::time::Duration;
+
 use pinpool_core::cache::Policy;
 use pinpool_posix::{HugePages, Numa};
 
 use super::text::fold_name;
 use super::values::*;
+
+/// What a setting is for.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Source,
+    Pool,
+    Cache,
+}
 
 /// The description of one setting.
 #[derive(Debug)]
@@ -13,6 +24,7 @@ pub struct Setting {
     default: &'static str,
     about: &'static str,
     choices: &'static str,
+    pub(super) scope: Scope,
     /// Sets it from folded text, or unsets it. Bad text gives `None` and changes nothing.
     pub(super) set: fn(&mut Values, Option<&str>) -> Option<()>,
     pub(super) get: fn(&Values) -> Option<String>,
@@ -51,7 +63,7 @@ const SUB_ALLOCATORS: Kind<Vec<String>> = Kind {
 };
 
 macro_rules! settings {
-    ($($name:ident: $type:ty as $kind:ident = $default:literal, $about:literal;)+) => {
+    ($($scope:ident $name:ident: $type:ty as $kind:ident = $default:literal, $about:literal;)+) => {
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
         pub(super) struct Values {
             $(pub(super) $name: Option<$type>,)+
@@ -62,6 +74,7 @@ macro_rules! settings {
             default: $default,
             about: $about,
             choices: $kind.choices,
+            scope: Scope::$scope,
             set: |values, text| {
                 values.$name = match text {
                     Some(text) => Some(($kind.read)(text)?),
@@ -75,27 +88,31 @@ macro_rules! settings {
 }
 
 settings! {
-    sub_allocator: Vec<String> as SUB_ALLOCATORS = "bucket",
+    Pool sub_allocator: Vec<String> as SUB_ALLOCATORS = "bucket",
         "How a pool divides its segments; of a list, the first that is known";
-    limit: usize as NONZERO_LIMIT = "unlimited", "The most bytes that a pool holds";
-    segment_size: usize as NONZERO_SIZE = "at most 2M, growing with the pool",
+    Pool limit: usize as NONZERO_LIMIT = "unlimited", "The most bytes that a pool holds";
+    Pool segment_size: usize as NONZERO_SIZE = "at most 2M, growing with the pool",
         "How much a pool takes from its source at a time";
-    huge_size: usize as NONZERO_LIMIT = "unlimited",
+    Pool huge_size: usize as NONZERO_LIMIT = "unlimited",
         "The size from which a block gets a segment of its own";
-    thread_cache_size: usize as SIZE = "32M", "The most free bytes that each thread keeps";
-    idle_limit: usize as SIZE_LIMIT = "unlimited", "The idle bytes above which a pool trims itself";
-    prefault: bool as FLAG = "no", "Whether a segment's pages are faulted in before use";
-    prefault_threads: usize as COUNT = "1", "How many threads may share that work";
-    huge_pages: HugePages as HUGE_PAGES = "system", "The size of a segment's pages";
-    numa: Numa as NUMA = "off", "The NUMA nodes that a segment's pages come from";
-    numa_best_effort: bool as FLAG = "no", "Whether a segment that cannot be placed is used anyway";
-    cache_policy: Policy as POLICY = "leave-pinned",
+    Pool thread_cache_size: usize as SIZE = "32M",
+        "The most free bytes that each thread keeps";
+    Pool idle_limit: usize as SIZE_LIMIT = "unlimited",
+        "The idle bytes above which a pool trims itself";
+    Pool idle_timeout: Duration as TIMEOUT = "10s", "How long a pool keeps an idle segment";
+    Source prefault: bool as FLAG = "no", "Whether a segment's pages are faulted in before use";
+    Source prefault_threads: usize as COUNT = "1", "How many threads may share that work";
+    Source huge_pages: HugePages as HUGE_PAGES = "system", "The size of a segment's pages";
+    Source numa: Numa as NUMA = "off", "The NUMA nodes that a segment's pages come from";
+    Source numa_best_effort: bool as FLAG = "no",
+        "Whether a segment that cannot be placed is used anyway";
+    Cache cache_policy: Policy as POLICY = "leave-pinned",
         "What a registration cache does with a registration that is released";
-    cache_max_bytes: usize as SIZE_LIMIT = "the registrar's limit",
+    Cache cache_max_bytes: usize as SIZE_LIMIT = "the registrar's limit",
         "The most bytes that a registration cache keeps registered";
-    cache_max_regions: usize as COUNT = "the registrar's limit",
+    Cache cache_max_regions: usize as COUNT = "the registrar's limit",
         "The most registrations that it keeps";
-    cache_merge_limit: usize as SIZE = "1M",
+    Cache cache_merge_limit: usize as SIZE = "1M",
         "The largest registration that it makes by merging; 0 turns merging off";
 }
 

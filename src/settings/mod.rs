@@ -14,6 +14,8 @@ use std::str::FromStr;
 
 use pinpool_core::{Error, ErrorKind};
 
+#[doc(hidden)]
+pub use keys::Scope;
 pub use keys::Setting;
 use text::{Entry, quote};
 
@@ -110,6 +112,13 @@ impl Settings {
     /// The value of a setting in its usual spelling, if it is set.
     pub fn get(&self, name: &str) -> Option<String> {
         (keys::find(name)?.get)(&self.0)
+    }
+
+    /// Those that are set and are for none of `scopes`, each with its value.
+    #[doc(hidden)]
+    pub fn outside(&self, scopes: &[Scope]) -> Vec<(&'static str, String)> {
+        let is_inside = |name| keys::find(name).is_some_and(|it| scopes.contains(&it.scope));
+        self.pairs().filter(|(name, _)| !is_inside(name)).collect()
     }
 
     fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {

@@ -1,5 +1,7 @@
 //! Reads and writes each kind of value. What is written reads back the same.
 
+use std::time::Duration;
+
 use pinpool_core::cache::Policy;
 use pinpool_posix::{HugePageSize, HugePages, Nodes, Numa};
 
@@ -35,6 +37,12 @@ pub(super) const NONZERO_LIMIT: Kind<usize> = Kind {
     choices: "a size above 0, such as 4096, 64K, 64 MiB or 1.5g, or unlimited",
     read: |text| unlimited(text).or_else(|| (NONZERO_SIZE.read)(text)),
     ..SIZE_LIMIT
+};
+
+pub(super) const TIMEOUT: Kind<Duration> = Kind {
+    choices: "a time such as 500ms, 10 s, 1.5min or 2h, or never",
+    read: timeout,
+    write: write_timeout,
 };
 
 pub(super) const COUNT: Kind<usize> = Kind {
@@ -95,8 +103,7 @@ fn size(text: &str) -> Option<usize> {
     if let Some(digits) = text.strip_prefix("0x") {
         return usize::from_str_radix(digits, 16).ok();
     }
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = (&text[..end], text[end..].trim_start());
+    let (number, unit) = split_number(&text);
     let prefix = ["bytes", "byte", "b"].iter().find_map(|end| unit.strip_suffix(end));
     let shift = match prefix.unwrap_or(unit) {
         "" => 0,
@@ -106,19 +113,60 @@ fn size(text: &str) -> Option<usize> {
         "t" | "ti" | "tera" | "tebi" => 40,
         _ => return None,
     };
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let fraction = number.split_once('.').map_or("", |(_, fraction)| fraction);
     // With no unit, 1.000 may be a thousand.
     if shift == 0 && (fraction.len() == 3 || fraction.bytes().any(|digit| digit != b'0')) {
         return None;
     }
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    digits.checked_mul(1 << shift)?.div_ceil(scale).try_into().ok()
+    scaled(number, 1 << shift)?.try_into().ok()
 }
 
 fn write_size(&bytes: &usize) -> String {
     let step = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(4) };
     format!("{}{}", bytes >> (10 * step), ["", "K", "M", "G", "T"][step as usize])
+}
+
+/// A number with no unit is refused, apart from 0, since it may be seconds or milliseconds.
+fn timeout(text: &str) -> Option<Duration> {
+    if text == "never" || unlimited(text).is_some() {
+        return Some(Duration::MAX);
+    }
+    let text = text.replace('_', "");
+    let (number, unit) = split_number(&text);
+    let nanos: u128 = match unit {
+        "" if number == "0" => 0,
+        "ns" => 1,
+        "us" | "µs" | "μs" => 1_000,
+        "ms" | "msec" | "millisecond" | "milliseconds" => 1_000_000,
+        "s" | "sec" | "secs" | "second" | "seconds" => 1_000_000_000,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60_000_000_000,
+        "h" | "hr" | "hour" | "hours" => 3_600_000_000_000,
+        _ => return None,
+    };
+    scaled(number, nanos)?.try_into().ok().map(Duration::from_nanos)
+}
+
+fn write_timeout(time: &Duration) -> String {
+    match time.as_nanos() {
+        _ if *time == Duration::MAX => "never".into(),
+        nanos if nanos % 1_000_000_000 == 0 => format!("{}s", time.as_secs()),
+        nanos if nanos % 1_000_000 == 0 => format!("{}ms", time.as_millis()),
+        nanos => format!("{nanos}ns"),
+    }
+}
+
+/// The decimal number at the start of `text`, and the unit after it.
+fn split_number(text: &str) -> (&str, &str) {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    (&text[..end], text[end..].trim_start())
+}
+
+/// A decimal number times `unit`, rounded up.
+fn scaled(number: &str, unit: u128) -> Option<u128> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    Some(digits.checked_mul(unit)?.div_ceil(scale))
 }
 
 fn list(text: &str) -> impl Iterator<Item = &str> {

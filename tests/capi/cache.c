@@ -196,3 +196,114 @@ TEST(a_cache_with_a_lease_out_is_not_destroyed_after_a_failed_rollback)
     nic_close(&second);
     munmap(memory, MIB);
 }
+
+TEST(a_persistent_range_stays_until_it_is_unpersisted)
+{
+    struct nic nic;
+    pinpool_lease lease;
+    char *memory = map(MIB);
+    nic_open(&nic, NULL, 0);
+    pinpool_cache *cache = cache_with(&nic, NULL, PINPOOL_EXPLICIT);
+    use(cache, memory, MIB, PINPOOL_PERSIST);
+    OK(cache_trim, cache);
+    CHECK(nic.deregistered == 0);
+    OK(cache_unpersist, cache, memory + 4096, 1);
+    CHECK(nic.deregistered == 1);
+    FAILS(PINPOOL_PERMISSION_DENIED, "PINPOOL_ALLOW_REMOTE", cache_acquire, cache, memory, 8, PINPOOL_REMOTE_READ, 0, &lease);
+    OK(destroy, cache);
+    nic_close(&nic);
+    munmap(memory, MIB);
+}
+
+TEST(a_shared_mapping_is_cached_only_on_request)
+{
+    struct nic nic;
+    pinpool_cache *cache;
+    nic_open(&nic, NULL, 0);
+    for (int is_asked = 0; is_asked < 2; is_asked++) {
+        int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE;
+        char *memory = mmap(NULL, MIB, PROT_READ | PROT_WRITE, flags, -1, 0);
+        cache = cache_with(&nic, NULL, is_asked ? PINPOOL_WATCH_SHARED : 0);
+        uint64_t first = use(cache, memory, MIB, 0), second = use(cache, memory, MIB, 0);
+        CHECK((first == second) == (is_asked && !RUNNING_ON_VALGRIND));
+        CHECK(mmap(memory, MIB, PROT_READ | PROT_WRITE, flags | MAP_FIXED, -1, 0) == memory);
+        CHECK(use(cache, memory, MIB, 0) > second);
+        OK(destroy, cache);
+        munmap(memory, MIB);
+    }
+    FAILS(PINPOOL_INVALID_ARGUMENT, "exclude", cache_create,
+          OPTIONS(pinpool_cache_options, .flags = PINPOOL_EXPLICIT | PINPOOL_WATCH_SHARED), &cache);
+    nic_close(&nic);
+}
+
+static int count_up(void *count, pinpool_access access, pinpool_key *key)
+{
+    key->local = access;
+    return ++*(int *)count, 0;
+}
+
+static int count_down(void *count, const pinpool_key *key)
+{
+    return --*(int *)count, key->size == 0;
+}
+
+TEST(a_registrar_that_pins_by_address_keeps_nothing_past_its_lease)
+{
+    int live = 0;
+    struct nic nic = {0};
+    char *memory = map(MIB);
+    OK(registrar_create,
+       OPTIONS(pinpool_registrar_callbacks, .context = &live, .register_range = count_up, .deregister_range = count_down),
+       PINPOOL_PINS_BY_ADDRESS, &nic.registrar);
+    pinpool_cache *cache = cache_with(&nic, NULL, PINPOOL_EXPLICIT);
+    use(cache, memory, MIB, 0);
+    CHECK(live == 0 && cache_stats(cache).misses == 1);
+    OK(destroy, cache);
+    OK(destroy, nic.registrar);
+    munmap(memory, MIB);
+}
+
+TEST(a_registrys_block_has_its_own_keys_at_the_caches_indexes)
+{
+    struct nic a, b;
+    pinpool_registry *registry;
+    pinpool_cache *cache;
+    pinpool_lease lease;
+    pinpool_key key;
+    void *both, *only_b;
+    nic_open(&a, NULL, 0);
+    nic_open(&b, NULL, 0);
+    pinpool_registrar *registrars[] = {a.registrar, b.registrar};
+    pinpool_cache_options *options =
+        OPTIONS(pinpool_cache_options, .registrars = registrars, .registrar_count = 2, .registries = &registry,
+                .registry_count = 1, .flags = PINPOOL_EXPLICIT | PINPOOL_ALLOW_REMOTE);
+    OK(registry_create, NULL, &registry);
+    OK(registry_add, registry, "b", b.registrar, 0);
+    FAILS(PINPOOL_INVALID_ARGUMENT, "pinpool_registry_add", cache_create, options, &cache);
+    OK(registry_add, registry, "a", a.registrar, 0);
+    OK(cache_create, options, &cache);
+
+    OK(registry_alloc, registry, 100, 0, "a,b", 0, &both);
+    for (int round = 1; round <= 2; round++) {
+        /* The registry lacks the second round's right, so the cache registers for itself. */
+        OK(cache_acquire, cache, both, 100, round == 2 ? PINPOOL_REMOTE_READ : 0, 0, &lease);
+        OK(lease_key, &lease, both, 0, &key);
+        CHECK(key.handle == a.last_handle && a.registered == round);
+        OK(lease_key, &lease, both, 1, &key);
+        CHECK(key.handle == b.last_handle && b.registered == round);
+        OK(lease_release, &lease, 1);
+    }
+    OK(registry_alloc, registry, 100, 0, "b", 0, &only_b);
+    OK(cache_acquire, cache, only_b, 100, 0, 0, &lease);
+    FAILS(PINPOOL_NOT_FOUND, "pinpool_registry_alloc", lease_key, &lease, only_b, 0, &key);
+    OK(lease_key, &lease, only_b, 1, &key);
+    CHECK(key.handle == b.last_handle);
+    OK(lease_release, &lease, 1);
+
+    OK(registry_free, registry, both);
+    OK(registry_free, registry, only_b);
+    OK(destroy, registry);
+    OK(destroy, cache);
+    nic_close(&a);
+    nic_close(&b);
+}

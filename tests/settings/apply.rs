@@ -2,9 +2,10 @@
 
 use pinpool::cache::Cache;
 use pinpool::posix::{HugePageSize, HugePages, Mmap, Numa};
+use pinpool::registry::{Hints, Registry};
 use pinpool::settings::Settings;
-use pinpool::{Access, Error, ErrorKind, Pool};
-use pinpool_core::testing::MockRegistrar;
+use pinpool::{Access, Error, ErrorKind, Fallbacks, Pool, Source};
+use pinpool_core::testing::{Faulty, MockRegistrar, MockSource};
 
 const MIB: usize = 1 << 20;
 
@@ -59,6 +60,55 @@ fn a_list_falls_back_to_the_first_known_name_and_says_so() {
     let error = pool("sub_allocator=slab").unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NotFound);
     assert_eq!(error.to_string(), "bad value: sub_allocator=\"slab\"; it takes bucket, basic");
+}
+
+#[test]
+fn an_idle_timeout_of_zero_lets_a_peak_go_and_never_keeps_it() {
+    let held_after = |text| {
+        let (pool, _) = pool(text).unwrap();
+        drop(pool.alloc(24 * MIB).unwrap());
+        (0..3).for_each(|_| _ = pool.poll());
+        pool.stats().held_bytes
+    };
+    assert_eq!(held_after("idle_timeout=0"), 0);
+    assert!(held_after("idle_timeout=never") >= 24 * MIB);
+}
+
+#[test]
+fn what_the_source_does_not_meet_is_reported() {
+    fn reported(text: &str, source: impl Source) -> Vec<String> {
+        let mut lines = Vec::new();
+        let note = |line: &str| lines.push(line.split(' ').next().unwrap().to_owned());
+        parse(text).pool(Pool::builder(source), note).unwrap().build().unwrap();
+        lines
+    }
+    let text = "numa=bind:1 huge_pages=require:2M prefault=no idle_limit=1M cache_max_bytes=1M";
+    let (both, applied) = (["huge_pages=require:2M", "numa=bind:1"], parse(text).mmap(Mmap::new()));
+    assert_eq!(reported(text, Mmap::new()), both);
+    assert_eq!(reported(text, MockSource::new()), both);
+    assert_eq!(
+        reported(text, std::sync::Arc::new(applied.clone().prefault(true))),
+        ["prefault=no"]
+    );
+    assert_eq!(reported(text, Faulty::new(applied.clone())), [""; 0]);
+    assert_eq!(reported(text, applied), [""; 0]);
+    let text = "idle_limit=1M idle_timeout=never";
+    assert_eq!(reported(text, MockSource::new().without_release()), ["idle_limit=1M"]);
+}
+
+#[test]
+fn a_registry_takes_the_settings_of_pools_and_of_their_source() {
+    let settings =
+        parse("limit=4M huge_size=2M sub_allocator=x,basic numa=bind:1023 numa_best_effort=1");
+    let mut reported = String::new();
+    let registry = settings.registry(Registry::builder(), |line| reported += line).unwrap();
+    assert_eq!(reported, "there is no sub-allocator x, so basic is used");
+    assert_eq!(registry.alloc(5 * MIB, Hints::new()).unwrap_err().limit(), Some(4 << 20));
+    let block = registry.alloc(3 * MIB, Hints::new()).unwrap();
+    assert_eq!(registry.stats().fallbacks, Fallbacks::UNBOUND);
+    // SAFETY: nothing uses the block.
+    unsafe { registry.free(block.as_ptr()) }.unwrap();
+    assert_eq!(registry.stats().held_bytes, 0);
 }
 
 #[test]

@@ -46,6 +46,13 @@ fn a_size_that_is_unclear_or_out_of_range_is_refused() {
 }
 
 #[test]
+fn a_time_is_read_as_people_type_it_and_needs_its_unit() {
+    reads("idle_timeout", &[("10 Seconds", "10s"), ("1.5min", "90s"), (".25 s", "250ms")]);
+    reads("idle_timeout", &[("2H", "7200s"), ("3 µs", "3000ns"), ("0", "0s"), ("Never", "never")]);
+    refuses("idle_timeout", &["10", "off", "-1s", "s", "1,5s", "1 min 30 s", "9999999999999h"]);
+}
+
+#[test]
 fn placement_and_policies_are_read_or_refused() {
     reads("prefault", &[("ON", "yes"), ("y", "yes"), ("False", "no"), ("0", "no")]);
     refuses("prefault", &["maybe", "2", "yes no"]);

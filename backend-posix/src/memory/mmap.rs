@@ -34,7 +34,7 @@ const MADV_COLLAPSE: libc::c_int = 25;
 /// unsafe { source.release(&segment) }?;
 /// # Ok::<(), pinpool_core::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mmap {
     huge_pages: HugePages,
     numa: Numa,

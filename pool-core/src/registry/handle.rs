@@ -81,6 +81,8 @@ pub struct RegistryStats {
     pub held_bytes: usize,
     /// Held, but out of use because deregistering or releasing it failed.
     pub withheld_bytes: usize,
+    /// Every preference that a source has failed to meet.
+    pub fallbacks: crate::Fallbacks,
 }
 
 impl RegistryBuilder {
@@ -177,6 +179,12 @@ impl Registry {
         self.locate(ptr).map(|(_, segment)| segment)
     }
 
+    /// The size that was asked for the block at `ptr`.
+    #[doc(hidden)]
+    pub fn capacity(&self, ptr: *mut u8) -> Result<usize, Error> {
+        self.locate(ptr)?.0.raw_capacity(ptr)
+    }
+
     /// As [`Pool::fence`]: keeps the block that holds `ptr` from reuse until `fence` completes.
     pub fn fence(&self, ptr: *const u8, fence: impl Fence) -> Result<(), Error> {
         self.locate(ptr)?.0.fence(ptr, fence)
@@ -203,6 +211,7 @@ impl Registry {
             total.requested_bytes += pool.requested_bytes;
             total.held_bytes += pool.held_bytes;
             total.withheld_bytes += pool.withheld_bytes;
+            total.fallbacks |= pool.fallbacks;
         }
         total
     }

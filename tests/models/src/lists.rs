@@ -18,12 +18,14 @@ struct Member {
     is_ended: bool,
 }
 
+/// The keys that a buffer has shown, each with its member's index.
+type Seen = Vec<(usize, MockKey)>;
+
 struct World {
     list: RegistrarList,
     pools: [Pool<KeyList>; 2],
     members: Vec<Member>,
-    /// Each with the keys that it has shown, and their members' indexes.
-    buffers: Vec<(Buffer<KeyList>, Vec<(usize, MockKey)>)>,
+    buffers: Vec<(Buffer<KeyList>, Seen)>,
 }
 
 impl World {

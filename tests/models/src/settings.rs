@@ -43,6 +43,7 @@ pub fn styled(rng: &mut Rng) -> (String, Vec<(&'static str, String)>) {
             pick(&["require:2m", "require 2 MiB", "require"]).into(),
             "require:2M".into(),
         ),
+        ("idle_timeout", pick(&["90s", "1.5 min", "90_000 ms"]).into(), "90s".into()),
         ("cache_policy", pick(&["leave pinned", "LeavePinned"]).into(), "leave-pinned".into()),
     ];
     let mut pairs = pairs.to_vec();

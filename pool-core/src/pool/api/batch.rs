@@ -100,6 +100,14 @@ impl<K, M: Mode> Pool<K, M> {
         fill(self, None, slots, || self.alloc(size))
     }
 
+    /// Runs `batch`, which frees what it has allocated if it fails. The pool is then no larger than
+    /// it was.
+    #[doc(hidden)]
+    pub fn all_or_nothing(&self, batch: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+        let before = self.shared.growths();
+        batch().inspect_err(|_| self.shared.roll_back(None, before))
+    }
+
     /// Frees `buffers`, which may be from any pool or reserve. Those that no cache takes share
     /// one hold of the lock, 32 at a time.
     #[inline]

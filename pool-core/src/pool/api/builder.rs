@@ -186,6 +186,12 @@ impl<S: Source, R: Registrar> PoolBuilder<S, R> {
         BUILT_IN.into_iter().chain(self.options.custom.as_ref().map(|custom| custom.0))
     }
 
+    /// For the settings, which report those that the source cannot meet.
+    #[doc(hidden)]
+    pub fn source(&self) -> &S {
+        &self.source
+    }
+
     /// Replaces the lock that guards the pool's shared levels.
     pub fn lock(mut self, lock: impl Lock) -> Self {
         self.options.lock = self.options.boxed(lock).map(|it| it.unsize::<dyn Lock>(|it| it));

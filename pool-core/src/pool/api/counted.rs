@@ -25,6 +25,7 @@ unsafe impl<K: Send + Sync, M: Memory> Send for Counted<K, M> {}
 unsafe impl<K: Send + Sync, M: Memory> Sync for Counted<K, M> {}
 
 impl<K, M: Mode> Counted<K, M> {
+    #[allow(clippy::result_large_err, reason = "the caller must get the buffer back")]
     pub(super) fn new(mut buffer: Buffer<K, M>) -> Result<Self, Refused<Buffer<K, M>>> {
         let tables = Shared::of(buffer.block.pool()).tables;
         let record = match tables.allocate(core::alloc::Layout::new::<Record<K, M>>()) {

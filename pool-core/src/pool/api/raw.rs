@@ -25,6 +25,12 @@ impl<K, M: Mode> Pool<K, M> {
         Ok(Buffer::new(block))
     }
 
+    /// The capacity of the raw block at `ptr`, which stays raw. It makes the checks of `from_raw`.
+    #[doc(hidden)]
+    pub fn raw_capacity(&self, ptr: *mut u8) -> Result<usize, Error> {
+        self.shared.raw_size(ptr)
+    }
+
     /// Frees the block that [`Buffer::into_raw`] turned into `ptr`, with the checks of
     /// [`from_raw`](Self::from_raw).
     ///

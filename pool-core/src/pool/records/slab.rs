@@ -150,10 +150,11 @@ impl Slab {
         None
     }
 
-    /// Takes back a raw pointer, if it is one. It holds no lock, and for a bad pointer the record
-    /// may be changing, so it trusts what it read only if the epoch stood still.
+    /// The index and value of a raw pointer's first word, and whether it has no other. It holds no
+    /// lock, and for a bad pointer the record may be changing, so it trusts what it read only if the
+    /// epoch stood still.
     #[inline(always)]
-    pub(super) fn untrack_raw(&self, ptr: NonNull<u8>) -> Option<RawInfo> {
+    fn find_raw(&self, ptr: NonNull<u8>) -> Option<(usize, u32, bool)> {
         let epoch = self.epoch.load(Acquire);
         let offset = u32::try_from(ptr.addr().get().wrapping_sub(self.header.node.start())).ok()?;
         let stride = self.divisor();
@@ -165,9 +166,19 @@ impl Slab {
         let first = if one_word { index } else { index * 3 };
         let word = self.raw.get(first)?.load(Relaxed);
         fence(Acquire);
-        if word == 0 || self.epoch.load(Relaxed) != epoch {
-            return None;
-        }
+        (word != 0 && self.epoch.load(Relaxed) == epoch).then_some((first, word, one_word))
+    }
+
+    /// The size of the raw block at `ptr`, if there is one.
+    pub(in crate::pool) fn raw_size(&self, ptr: NonNull<u8>) -> Option<usize> {
+        self.find_raw(ptr)
+            .map(|(_, word, one_word)| if one_word { word >> 19 } else { word } as usize)
+    }
+
+    /// Takes back a raw pointer, if it is one.
+    #[inline(always)]
+    pub(super) fn untrack_raw(&self, ptr: NonNull<u8>) -> Option<RawInfo> {
+        let (first, word, one_word) = self.find_raw(ptr)?;
         self.raw[first].store(0, Relaxed);
         let (size, len, align_log) = if one_word {
             (word >> 19, word >> 6 & 0x1fff, word & 63)

@@ -62,6 +62,10 @@ impl Backend {
     /// Touches each page of `part`, which is host memory of a mapping that no block has yet.
     pub(super) fn fault_in(&self, mapping: &Mapping, part: Segment) {
         assert!(mapping.segments.first().is_none());
+        // The C ABI types all memory as the host's.
+        if self.source.is_device() {
+            return;
+        }
         for offset in (0..part.len()).step_by(part.page_size().max(4096)) {
             // SAFETY: the source gave the byte to the pool, which has given it to no one.
             unsafe { part.as_ptr().add(offset).write_volatile(0) };

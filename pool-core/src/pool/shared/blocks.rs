@@ -95,6 +95,18 @@ impl Shared {
         }
     }
 
+    pub(in crate::pool) fn raw_size(&self, ptr: *mut u8) -> Result<usize, Error> {
+        if let Some(size) = NonNull::new(ptr).and_then(|ptr| self.raw_size_in_slab(ptr)) {
+            return Ok(size);
+        }
+        // Under one hold of the lock, so that no other thread sees the block untracked.
+        let segments = &mut self.lock().segments;
+        let block = segments.untrack_raw(ptr.addr())?;
+        let size = block.size();
+        segments.track_raw(block);
+        Ok(size)
+    }
+
     #[inline(never)]
     pub(in crate::pool) fn untrack_raw_in_heap(&self, addr: usize) -> Result<Block, Error> {
         self.lock().segments.untrack_raw(addr)

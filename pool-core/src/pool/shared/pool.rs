@@ -244,6 +244,11 @@ impl Shared {
         self.slabs.find(ptr.addr().get(), |slab| Block::untrack_raw(slab, ptr))
     }
 
+    /// The size of the raw block at `ptr`, if it lies in a slab. It takes no lock.
+    pub(super) fn raw_size_in_slab(&self, ptr: core::ptr::NonNull<u8>) -> Option<usize> {
+        self.slabs.find(ptr.addr().get(), |slab| slab.raw_size(ptr))
+    }
+
     /// Relaxed will do: whoever must not miss a waiter has held the lock since that one joined.
     #[inline]
     pub(super) fn has_waiters(&self) -> bool {
