@@ -356,9 +356,9 @@ TEST(a_signal_interrupts_a_flush_that_sets_messages_aside)
     OK(region_reopen, peer.region, &seat.region);
     OK(endpoint_create, seat.region, OPTIONS(pinpool_endpoint_options, .max_set_aside = 1, .interruptible = 1), &seat.endpoint);
     OK(endpoint_id, seat.endpoint, &seat.id);
-    OK(endpoint_send, peer.endpoint, seat.id, 1, bytes, 1000);
-    OK(endpoint_send, peer.endpoint, seat.id, 2, bytes, 1000);
-    OK(endpoint_send, seat.endpoint, peer.id, 0, bytes, sizeof bytes);
+    OK(endpoint_send, peer.endpoint, seat.id, 1, &(pinpool_range){bytes, 1000}, 1);
+    OK(endpoint_send, peer.endpoint, seat.id, 2, &(pinpool_range){bytes, 1000}, 1);
+    OK(endpoint_send, seat.endpoint, peer.id, 0, &(pinpool_range){bytes, sizeof bytes}, 1);
 
     struct sigaction action = {.sa_handler = ignore, .sa_flags = SA_RESTART};
     struct itimerval often = {{0, 20000}, {0, 20000}}, never = {{0, 0}, {0, 0}}, old;
