@@ -91,7 +91,9 @@ mod tests {
     #[test]
     fn every_length_fits_its_slot_with_little_waste_and_keeps_its_alignment() {
         for chunk in [4096, 64 << 10, 2 << 20] {
-            let near = |power| [(1 << power) - 1, 1 << power, (1 << power) + 1, 37 << (power - 5)];
+            let near = |power: u32| {
+                [(1_usize << power) - 1, 1 << power, (1_usize << power) + 1, 37 << (power - 5)]
+            };
             for len in (0..70_000).step_by(61).chain((6..27).flat_map(near)) {
                 let least = Shape::least(len, chunk);
                 let shape = least.thrifty(chunk, 1 << 20);
