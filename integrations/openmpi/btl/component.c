@@ -60,7 +60,7 @@ static int register_parameters(void)
         .btl_dump = dump,
         .btl_register_error = register_error,
     };
-    rma_offer(module, &single_copy_min);
+    rma_describe(module, &single_copy_min);
 
     add_size("eager_limit", "The longest message, with Open MPI's header, that is sent before its receive is posted",
              &module->btl_eager_limit, 8192 + 128);
@@ -72,8 +72,8 @@ static int register_parameters(void)
     add_size("region_size", "The memory that the ranks on one machine share, or 0 for as much as they can need",
              &region_size, 0);
     add_size("huge_page_size", "2M or 1G to prefer huge pages for the region, or 0", &huge_page_size, 0);
-    add_size("single_copy_min", "The shortest message that the kernel copies straight from sender to receiver",
-             &single_copy_min, 32 << 10);
+    add_size("single_copy_min", "Messages above the eager limit go in fragments, not in a single copy, if shorter than this",
+             &single_copy_min, 0);
     wants_single_copy = true;
     prints_stats = false;
     add_parameter(self, "single_copy", "Whether to let the kernel copy between ranks, where it allows that",
@@ -140,7 +140,7 @@ static bool start(void)
 
     pinpool_error error;
     pinpool_endpoint_stats limits = {.struct_size = sizeof limits};
-    if (pinpool_endpoint_create(region, &options, &transport.endpoint, &error) ||
+    if (rma_open(region, ranks, &error) || pinpool_endpoint_create(region, &options, &transport.endpoint, &error) ||
         pinpool_endpoint_get_stats(transport.endpoint, &limits, &error)) {
         SAY("btl", "%s. See the btl_pinpool_* parameters", error.message);
         return false;

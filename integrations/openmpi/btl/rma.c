@@ -1,5 +1,8 @@
 /* The kernel copies between processes where it allows that. Otherwise, and for atomic operations, the
- * target does the work when it next makes progress. Ranks trust each other's addresses, as in ob1. */
+ * target does the work when it next makes progress. Ranks trust each other's addresses, as in ob1.
+ *
+ * The target of a long get is as a rule a sender with nothing to do but wait, so it is offered the second
+ * half to copy. Whichever rank first clears the offer's word in the region copies that half. */
 #include "rma.h"
 #include "send.h"
 
@@ -15,14 +18,18 @@ struct completion {
     void *local;
     handle *local_handle;
     void *context, *data;
+    /* How many parts are under way besides the last. It is atomic. */
+    int other_parts;
 };
 
 enum kind {
     /* The body goes to `address`. The last piece of a put or a get has a `completion`. */
     PUT,
     GOT,
-    /* Asks for `size` bytes at `address`, as GOT to `reply_address`. */
+    /* Asks for `size` bytes at `address` to be put at `reply_address`, as GOT or directly before DONE. */
     GET,
+    /* A GET for whoever takes `operand` out of the offer word whose index is `compare`. */
+    OFFER,
     /* These answer with DONE, whose `operand` is the `size` bytes that were at `address`. */
     ATOMIC,
     COMPARE_AND_SWAP,
@@ -35,6 +42,14 @@ struct request {
     /* An address in the rank that started the operation. */
     uint64_t completion;
 };
+
+/* Below this, the two messages and the second system call cost what sharing the copy saves. */
+enum { SHORTEST_SHARED = 64 << 10 };
+
+/* Each rank's offer, or 0. An offer's number is never used again, so a late answer to it takes nothing. */
+static struct { _Alignas(128) uint64_t word; } *offers;
+static size_t offer_count;
+static uint64_t last_offer;
 
 static const size_t *single_copy_min;
 
@@ -75,11 +90,13 @@ static uint64_t keep(struct completion completion)
     return (uintptr_t)kept;
 }
 
-static struct completion take(uint64_t kept)
+static void finish_part(peer *other, uint64_t kept)
 {
-    struct completion completion = *(struct completion *)pointer(kept);
-    free(pointer(kept));
-    return completion;
+    struct completion *completion = pointer(kept);
+    if (__atomic_fetch_sub(&completion->other_parts, 1, __ATOMIC_ACQ_REL) == 0) {
+        finish(other, *completion);
+        free(completion);
+    }
 }
 
 /* Says whether it copied everything. It cannot for memory that a driver has mapped, for example. A
@@ -108,23 +125,61 @@ static int put(mca_btl_base_module_t *module, peer *to, void *local, uint64_t re
                handle *remote_handle, size_t size, int flags, int order, mca_btl_base_rdma_completion_fn_t call,
                void *context, void *data)
 {
-    struct completion completion = {call, local, local_handle, context, data};
+    struct completion completion = {call, local, local_handle, context, data, 0};
     if (copy_directly(to, PUT, local, remote, size))
         return finish(to, completion);
     post_bytes(to, PUT, remote, local, size, keep(completion));
     return OPAL_SUCCESS;
 }
 
+static bool swap_offer(size_t index, uint64_t from, uint64_t to)
+{
+    return __atomic_compare_exchange_n(&offers[index].word, &from, to, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+static void get_part(peer *from, struct request part)
+{
+    part.kind = GET;
+    if (copy_directly(from, GET, pointer(part.reply_address), part.address, part.size))
+        finish_part(from, part.completion);
+    else
+        post(from, part);
+}
+
 static int get(mca_btl_base_module_t *module, peer *from, void *local, uint64_t remote, handle *local_handle,
                handle *remote_handle, size_t size, int flags, int order, mca_btl_base_rdma_completion_fn_t call,
                void *context, void *data)
 {
-    struct completion completion = {call, local, local_handle, context, data};
-    if (copy_directly(from, GET, local, remote, size))
-        return finish(from, completion);
-    post(from, (struct request){GET, .address = remote, .size = size, .reply_address = (uintptr_t)local,
-                                .completion = keep(completion)});
+    size_t own = (size_t)opal_process_info.my_local_rank % offer_count;
+    uint64_t offer = 0;
+    if (size >= SHORTEST_SHARED && from && from->pid)
+        offer = __atomic_add_fetch(&last_offer, 1, __ATOMIC_RELAXED);
+    /* Another thread may have an offer out. */
+    bool is_shared = offer && swap_offer(own, 0, offer);
+    struct request first = {GET, .address = remote, .size = size, .reply_address = (uintptr_t)local,
+                            .completion = keep((struct completion){call, local, local_handle, context, data, is_shared})};
+    if (!is_shared) {
+        get_part(from, first);
+        return OPAL_SUCCESS;
+    }
+    /* The halves share no page of the destination. */
+    first.size = size / 2 - (first.reply_address + size / 2) % 4096;
+    struct request second = {OFFER, .address = remote + first.size, .size = size - first.size,
+                             .reply_address = first.reply_address + first.size, .operand = offer, .compare = own,
+                             .completion = first.completion};
+    post(from, second);
+    get_part(from, first);
+    if (swap_offer(own, offer, 0))
+        get_part(from, second);
     return OPAL_SUCCESS;
+}
+
+static void answer_get(peer *to, const struct request *request)
+{
+    if (copy_directly(to, PUT, pointer(request->address), request->reply_address, request->size))
+        post(to, (struct request){DONE, .completion = request->completion});
+    else
+        post_bytes(to, GOT, request->reply_address, pointer(request->address), request->size, request->completion);
 }
 
 static int64_t widen(uint64_t value, size_t size)
@@ -165,20 +220,21 @@ static uint64_t apply(const struct request *request)
     return old;
 }
 
-static int finish_with(peer *other, struct completion completion, uint64_t result, size_t size)
+static void store_result(void *local, uint64_t result, size_t size)
 {
     if (size == 4)
-        memcpy(completion.local, &(uint32_t){result}, size);
+        memcpy(local, &(uint32_t){result}, size);
     else if (size == 8)
-        memcpy(completion.local, &result, size);
-    return finish(other, completion);
+        memcpy(local, &result, size);
 }
 
 static int start_atomic(peer *target, struct request request, int flags, struct completion completion)
 {
     request.size = flags & MCA_BTL_ATOMIC_FLAG_32BIT ? 4 : 8;
-    if (!target)
-        return finish_with(target, completion, apply(&request), request.size);
+    if (!target) {
+        store_result(completion.local, apply(&request), request.size);
+        return finish(target, completion);
+    }
     request.completion = keep(completion);
     post(target, request);
     return OPAL_SUCCESS;
@@ -189,7 +245,7 @@ static int fetch_and_op(mca_btl_base_module_t *module, peer *target, void *local
                         int order, mca_btl_base_rdma_completion_fn_t call, void *context, void *data)
 {
     return start_atomic(target, (struct request){ATOMIC, operation, remote, .operand = operand}, flags,
-                        (struct completion){call, local, local_handle, context, data});
+                        (struct completion){call, local, local_handle, context, data, 0});
 }
 
 static int compare_and_swap(mca_btl_base_module_t *module, peer *target, void *local, uint64_t remote,
@@ -197,7 +253,7 @@ static int compare_and_swap(mca_btl_base_module_t *module, peer *target, void *l
                             int order, mca_btl_base_rdma_completion_fn_t call, void *context, void *data)
 {
     struct request request = {COMPARE_AND_SWAP, .address = remote, .operand = value, .compare = compare};
-    return start_atomic(target, request, flags, (struct completion){call, local, local_handle, context, data});
+    return start_atomic(target, request, flags, (struct completion){call, local, local_handle, context, data, 0});
 }
 
 void rma_receive(const pinpool_message *message)
@@ -214,17 +270,22 @@ void rma_receive(const pinpool_message *message)
         if (request.completion && request.kind == PUT)
             post(from, (struct request){DONE, .completion = request.completion});
         else if (request.completion)
-            finish(from, take(request.completion));
+            finish_part(from, request.completion);
         break;
     case GET:
-        post_bytes(from, GOT, request.reply_address, pointer(request.address), request.size, request.completion);
+        answer_get(from, &request);
+        break;
+    case OFFER:
+        if (from->pid && request.compare < offer_count && swap_offer(request.compare, request.operand, 0))
+            answer_get(from, &request);
         break;
     case ATOMIC:
     case COMPARE_AND_SWAP:
         post(from, (struct request){DONE, .size = request.size, .operand = apply(&request), .completion = request.completion});
         break;
     case DONE:
-        finish_with(from, take(request.completion), request.operand, request.size);
+        store_result(((struct completion *)pointer(request.completion))->local, request.operand, request.size);
+        finish_part(from, request.completion);
         break;
     }
 }
@@ -243,7 +304,18 @@ static int deregister_memory(mca_btl_base_module_t *module, handle *registration
     return OPAL_SUCCESS;
 }
 
-void rma_offer(mca_btl_base_module_t *module, const size_t *least)
+pinpool_status rma_open(pinpool_region *region, size_t ranks, pinpool_error *error)
+{
+    void *area;
+    pinpool_status status = pinpool_region_area(region, "offers", (ranks + 1) * sizeof *offers, &area, error);
+    offers = pointer(((uintptr_t)area + sizeof *offers - 1) / sizeof *offers * sizeof *offers);
+    offer_count = ranks;
+    /* Numbers then differ between ranks too. */
+    last_offer = (uint64_t)OPAL_PROC_MY_NAME.vpid << 44;
+    return status;
+}
+
+void rma_describe(mca_btl_base_module_t *module, const size_t *least)
 {
     single_copy_min = least;
     module->btl_flags |= MCA_BTL_FLAGS_RDMA | MCA_BTL_FLAGS_ATOMIC_FOPS;

@@ -9,7 +9,9 @@ enum { RMA_TAG = MCA_BTL_TAG_BTL + 16 };
 
 /* Gives the module its functions. ob1 gets a message in one copy if it has at least `single_copy_min`
  * bytes, and the kernel allows that. */
-void rma_offer(mca_btl_base_module_t *module, const size_t *single_copy_min);
+void rma_describe(mca_btl_base_module_t *module, const size_t *single_copy_min);
+
+pinpool_status rma_open(pinpool_region *region, size_t ranks, pinpool_error *error);
 
 /* Handles a message that carries RMA_TAG. */
 void rma_receive(const pinpool_message *message);
