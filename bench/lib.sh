@@ -17,3 +17,10 @@ run_group() {
     cargo build --release --manifest-path bench/Cargo.toml --target-dir "$bench_target" -p "$package" >&2
     [[ " $* " == *" --build "* ]] || "$bench_target/release/$package" "$@"
 }
+
+# build_iceoryx2 FOLDER: builds that peer's worker, and puts it there.
+build_iceoryx2() {
+    local built=${CARGO_TARGET_DIR:-bench/shm/iceoryx2/target}
+    env -u CFLAGS -u CXXFLAGS cargo build --release --manifest-path bench/shm/iceoryx2/Cargo.toml --target-dir "$built" >&2
+    cp "$built/release/iceoryx2-peer" "$1/iceoryx2"
+}

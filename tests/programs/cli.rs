@@ -1,4 +1,4 @@
-//! `pinpool info` and `pinpool clean`.
+//! `pinpool info`, `clean` and `inspect`.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -194,4 +194,66 @@ fn a_wrong_command_line_gets_the_usage() {
         assert!(code == 2 && out.is_empty() && err.contains("usage: pinpool info"), "{err}");
     }
     assert!(pinpool(&["clean", "--help"], |_| {}).1.starts_with("usage"));
+}
+
+#[test]
+fn inspect_shows_seats_space_and_objects_and_changes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("region");
+    let region = Region::builder(8 << 20).path(&path).max_objects(50).build().unwrap();
+    let objects = region.objects().unwrap();
+    region.page_aligned_area("caf\u{e9} 'a'", 10).unwrap();
+    let _held = objects.create_named(b"\x1b[2J\xff\\n\n", 1 << 20).unwrap().seal().unwrap();
+    let _unsealed = objects.create_named("x".repeat(200), 7).unwrap();
+    let removed = objects.create(100).unwrap().seal().unwrap();
+    objects.remove(removed.id()).unwrap();
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let theirs = region.reopen().unwrap().objects().unwrap();
+            let _kept = (theirs.get(_held.id()), theirs.create_named("torn", 9));
+            libc::raise(libc::SIGKILL);
+        }
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+    }
+    let (before, name) = (fs::read(&path).unwrap(), path.to_str().unwrap());
+    let (code, text, _) = pinpool(&["inspect", name], |_| {});
+    let report: Value =
+        serde_json::from_str(&pinpool(&["inspect", "--json", name], |_| {}).1).unwrap();
+    assert!(code == 0 && fs::read(&path).unwrap() == before);
+
+    let escaped = r"\u{1b}[2J\xff\\n\n";
+    assert!(
+        text.contains(escaped) && text.chars().all(|it| it == '\n' || !it.is_control()),
+        "{text}"
+    );
+    assert_eq!(report["areas"], json!([{"name": "caf\u{e9} 'a'", "bytes": 10}]));
+    let column = |list: &str, field: &str| {
+        Value::from_iter(report[list].as_array().unwrap().iter().map(|it| it[field].clone()))
+    };
+    assert_eq!(column("seats", "state"), json!(["joined", "gone"]));
+    assert_eq!(column("seats", "held_bytes"), json!([(1 << 20) + 100, 0]));
+    assert_eq!(column("objects", "name"), json!([escaped, "x".repeat(200), null, "torn"]));
+    assert_eq!(column("objects", "state"), json!(["sealed", "unsealed", "removed", "abandoned"]));
+    assert_eq!(column("objects", "holders"), json!([["0.1"], [], ["0.1"], []]));
+    let space = |whose: &str| report["space"][whose].as_u64().unwrap();
+    let parts = ["free", "seats", "areas", "object_table", "objects"].map(space);
+    assert!(parts.iter().sum::<u64>() == space("capacity") && space("objects") > 1 << 20);
+}
+
+#[test]
+fn inspect_takes_a_name_and_says_why_it_cannot_read_something() {
+    let name = format!("inspected-{}", std::process::id());
+    let _region = Region::builder(1 << 20).name(&name).build().unwrap();
+    assert!(pinpool(&["inspect", &name], |_| {}).1.contains("objects: 0\n"));
+    let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+    for (what, why) in [
+        ("no-such-region", "pinpool-no-such-region"),
+        (manifest, "not a pinpool region"),
+        ("/", "not a pinpool region"),
+    ] {
+        let (code, out, err) = pinpool(&["inspect", what], |_| {});
+        assert!(code == 1 && out.is_empty() && err.contains(why), "{err}");
+    }
+    assert_eq!([&["inspect"][..], &["inspect", "a", "b"]].map(|it| pinpool(it, |_| {}).0), [2; 2]);
 }

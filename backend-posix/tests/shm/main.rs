@@ -13,6 +13,7 @@ mod object_kills;
 mod objects;
 mod panics;
 mod regions;
+mod released;
 mod room;
 mod scale;
 mod scribbles;

@@ -222,7 +222,8 @@ fn space_passes_between_sizes_and_to_pools_and_endpoints() {
     // What a pool holds idle goes to an object.
     let pool = Pool::builder(region.reopen().unwrap()).build().unwrap();
     drop(pool.alloc(2 << 20).unwrap());
-    drop(objects.create(3 << 20).unwrap());
+    let ids = fill(&objects, 16 << 10);
+    assert!(ids.len() << 14 > free * 95 / 100, "{}", ids.len());
     assert_eq!(
         [kind(objects.create(4 << 20)), kind(objects.create(usize::MAX))],
         [ErrorKind::TooLarge; 2]
@@ -298,7 +299,7 @@ fn the_table_holds_as_many_named_objects_as_it_was_made_for() {
 }
 
 #[test]
-#[ignore = "needs 5 GiB; `OBJECTS_AT_SCALE=1 tests/run shm` runs it"]
+#[ignore = "needs 5 GiB; `LONG_OBJECT_TESTS=1 tests/run shm` runs it"]
 #[cfg(target_pointer_width = "64")]
 fn a_million_objects_lie_beside_one_of_over_four_gibibytes() {
     many(1_000_000, 4500 << 20, (4 << 30) + 5);

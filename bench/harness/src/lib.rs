@@ -123,7 +123,15 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 
 /// The version of a crate that this benchmark was built with.
 pub fn crate_version(name: &str) -> String {
-    let lock = concat!(env!("CARGO_MANIFEST_DIR"), "/../Cargo.lock");
+    version_in(concat!(env!("CARGO_MANIFEST_DIR"), "/../Cargo.lock"), name)
+}
+
+/// The version of iceoryx2, whose worker is built apart.
+pub fn iceoryx2_version() -> String {
+    version_in(concat!(env!("CARGO_MANIFEST_DIR"), "/../shm/iceoryx2/Cargo.lock"), "iceoryx2")
+}
+
+fn version_in(lock: &str, name: &str) -> String {
     let lock = std::fs::read_to_string(lock).unwrap_or_default();
     let entry = lock.split_once(&format!("name = \"{name}\"\nversion = \""));
     entry.and_then(|(_, rest)| rest.split('"').next()).unwrap_or("of unknown version").into()

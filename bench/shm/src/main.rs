@@ -41,9 +41,7 @@ fn main() {
         let said = Command::new(team::peer_path(program)).output().map(|it| it.stdout);
         bench.version(peer, String::from_utf8_lossy(&said.unwrap_or_default()).trim());
     }
-    let lock = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/iceoryx2/Cargo.lock"));
-    let entry = lock.as_deref().unwrap_or_default().split_once("\"iceoryx2\"\nversion = \"");
-    bench.version("iceoryx2", entry.and_then(|it| it.1.split('"').next()).unwrap_or_default());
+    bench.version("iceoryx2", &harness::iceoryx2_version());
 
     bench.case("latency-8", |case| {
         case.two_cores().ops(50_000);

@@ -24,7 +24,8 @@ impl View {
         self.bytes().word(SHORTAGES).load(Relaxed)
     }
 
-    pub(super) fn report_shortage(&self) {
+    /// Asks everyone for what they hold idle.
+    pub fn report_shortage(&self) {
         self.bytes().word(SHORTAGES).fetch_add(1, Relaxed);
         for (peer, standing) in self.tenants() {
             if standing == Standing::Open && self.keeps_full_record(peer.seat()) {

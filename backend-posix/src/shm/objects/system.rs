@@ -56,10 +56,16 @@ impl System for Linux<'_> {
         let _ = self.0.membership().map(|membership| membership.reclaim_all(self.0.view()));
     }
 
-    fn make_room(&self, len: usize) {
-        if let Ok(claimed) = self.0.with_room(|| self.0.claim(len, 1)) {
-            self.0.release(claimed);
+    fn ask_for_idle(&self, nth: u32) -> bool {
+        match nth {
+            0 => _ = self.0.release_idle(),
+            1 => {
+                self.0.view().report_shortage();
+                self.0.wait_for_answers();
+            }
+            _ => return false,
         }
+        true
     }
 
     /// A quarter of a second in all, which outlasts the time for which a busy machine preempts.

@@ -74,13 +74,11 @@ impl Inspection {
         self.view.tenants().map(seat).collect()
     }
 
-    /// Each area's name, length and chunks. The table of objects is the one that has no name here.
-    pub fn areas(&self) -> Result<Vec<(Option<Vec<u8>>, usize, usize)>, Error> {
-        let mut areas = Vec::new();
+    /// Gives `visit` each area's name, length and chunks. The table of objects has no name here.
+    pub fn areas(&self, mut visit: impl FnMut(Option<&[u8]>, usize, usize)) -> Result<(), Error> {
         self.view.each_area(|name, bytes, chunks| {
-            areas.push(((name != Table::NAME).then(|| name.to_vec()), bytes.len(), chunks.len()));
-        })?;
-        Ok(areas)
+            visit(Some(name).filter(|&name| name != Table::NAME), bytes.len(), chunks.len());
+        })
     }
 
     /// Gives `visit` each object with its name and holders, and says how many there is room for.

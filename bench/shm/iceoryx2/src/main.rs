@@ -8,16 +8,18 @@ use iceoryx2::prelude::*;
 struct Pair {
     publisher: Publisher<ipc::Service, [u8], ()>,
     subscriber: Subscriber<ipc::Service, [u8], ()>,
-    /// The length of a sample that is lent with one word written, rather than copied.
-    lent: Option<usize>,
+    /// For a sample that is lent rather than copied: whether one word is written and read.
+    lent: Option<bool>,
 }
 
 impl Channel for Pair {
     #[inline]
     fn put(&mut self, bytes: &[u8]) {
         let mut sample = self.publisher.loan_slice_uninit(bytes.len()).unwrap();
-        let sample = if self.lent.is_some() {
-            sample.payload_mut()[..8].iter_mut().for_each(|byte| _ = byte.write(1));
+        let sample = if let Some(is_touched) = self.lent {
+            if is_touched {
+                sample.payload_mut()[..8].iter_mut().for_each(|byte| _ = byte.write(1));
+            }
             // SAFETY: shared memory starts zeroed.
             unsafe { sample.assume_init() }
         } else {
@@ -30,8 +32,9 @@ impl Channel for Pair {
     fn get(&mut self, sink: &mut Vec<u8>) {
         loop {
             if let Some(sample) = self.subscriber.receive().unwrap() {
-                if let Some(len) = self.lent {
-                    return sink[len - 8..].copy_from_slice(&sample[..8]);
+                if let Some(is_touched) = self.lent {
+                    let word = if is_touched { &sample[..8] } else { &[1; 8] };
+                    return sink[sample.len() - 8..].copy_from_slice(word);
                 }
                 sink.clear();
                 return sink.extend_from_slice(&sample);
@@ -78,6 +81,10 @@ fn run(worker: &Worker, prefix: &str) {
         .backpressure_strategy(BackpressureStrategy::RetryUntilDelivered)
         .create()
         .unwrap();
-    let lent = (worker.kind == "handover").then_some(worker.size);
+    let lent = match &*worker.kind {
+        "handover" => Some(true),
+        "untouched" => Some(false),
+        _ => None,
+    };
     worker.serve_messages(&mut Pair { publisher, subscriber, lent });
 }

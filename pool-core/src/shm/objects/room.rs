@@ -22,8 +22,11 @@ pub trait System {
     fn probe(&self, seat: usize);
     /// Looks for the dead, and takes back the chunks that they owned.
     fn reclaim(&self);
-    /// Asks pools and endpoints for their idle chunks, so that `len` bytes may fit.
-    fn make_room(&self, _len: usize) {}
+    /// Asks pools and endpoints for their idle chunks, further afield each time. It says no once
+    /// there is no one left to ask.
+    fn ask_for_idle(&self, _nth: u32) -> bool {
+        false
+    }
     /// Lets others finish what they are in the middle of. It says no once it has waited enough.
     fn pause(&self, _nth: u32) -> bool {
         false
@@ -60,7 +63,7 @@ impl<S: System> Request<'_, S> {
             return Ok(record);
         }
         let found = self.insist(
-            None,
+            false,
             |is_thorough| find_record(table, me, is_thorough),
             |search| search.for_record(),
         );
@@ -120,7 +123,7 @@ impl<S: System> Request<'_, S> {
             Some(_) => "let go of some objects, or create a larger region",
             None => "remove some objects, allow eviction, or create a larger region",
         };
-        self.insist(Some(least.chunks * chunk_size), attempt, evict).ok_or_else(|| {
+        self.insist(true, attempt, evict).ok_or_else(|| {
             error(ErrorKind::Exhausted, "the region has no room for the object")
                 .with_request(len)
                 .with_limit("its capacity", view.heap().len())
@@ -129,17 +132,17 @@ impl<S: System> Request<'_, S> {
         })
     }
 
-    /// Repeats `attempt` after each way of making room. `len` is what it needs of the heap.
+    /// Repeats `attempt` after each way of making room.
     fn insist<T>(
         &mut self,
-        len: Option<usize>,
+        needs_chunks: bool,
         attempt: impl Fn(bool) -> Result<Option<T>, Busy>,
         evict: impl Fn(Search<'_>) -> Result<Option<usize>, Busy>,
     ) -> Option<T> {
         let (table, me) = (self.table, self.me);
         let searches = table.notes(me.seat()).searches.load(Relaxed);
         let mut is_thorough = self.evicted.is_none() || searches % THOROUGH_EVERY == 0;
-        let (mut pauses, mut has_asked) = (0, false);
+        let (mut pauses, mut requests, mut has_evicted) = (0, 0, false);
         for _ in 0..ROUNDS {
             let mut outcome = attempt(is_thorough);
             if let Ok(Some(found)) = outcome {
@@ -159,16 +162,19 @@ impl<S: System> Request<'_, S> {
                 evict(Search::new(table, me)).inspect(|count| *total += count.unwrap_or(0))
             });
             match evicted.unwrap_or(Ok(None)) {
-                Ok(Some(count)) => is_thorough = count == 0,
+                Ok(Some(count)) => {
+                    (is_thorough, has_evicted) = (count == 0, has_evicted || count > 0)
+                }
                 _ if !is_thorough => is_thorough = true,
-                evicted if (was_busy || evicted.is_err()) && self.system.pause(pauses) => {
+                // A reader that came too late for what was evicted may be holding up its end.
+                evicted
+                    if (was_busy || has_evicted || evicted.is_err())
+                        && self.system.pause(pauses) =>
+                {
                     pauses += 1
                 }
-                _ if has_asked => return None,
-                _ => {
-                    self.system.make_room(len?);
-                    has_asked = true;
-                }
+                _ if needs_chunks && self.system.ask_for_idle(requests) => requests += 1,
+                _ => return None,
             }
         }
         None
