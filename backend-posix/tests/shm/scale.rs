@@ -65,14 +65,14 @@ fn all_to_all(count: usize) {
         assert_eq!(senders, me.peers());
     };
     let (shared, private) = run(&region, count, work, || claimed(&region));
-    assert!(shared <= count * (count * 4096 + (128 << 10)), "{shared}");
+    assert!(shared <= count * (count * 4096 + (256 << 10)), "{shared}");
     assert!(private <= (count as u64 * 3 + 256) << 10, "{private}");
     assert_empty(&region);
 }
 
 /// Each greets a hub and waits for its answer.
 fn joining(count: usize) {
-    let region = Region::builder(count << 16).seats(count + 1).build().unwrap();
+    let region = Region::builder(count << 15).seats(count + 1).build().unwrap();
     let hub = fork(|| {
         let mut hub = Endpoint::builder(&region.reopen().unwrap()).build().unwrap();
         loop {

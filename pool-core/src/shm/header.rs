@@ -28,6 +28,8 @@ pub(super) const SHORTAGES: usize = 128;
 /// How many objects the table is to have room for, or 0 for the default.
 #[cfg(feature = "alloc")]
 pub(super) const OBJECT_CAPACITY: usize = 192;
+/// A count of the changes of seats that not every endpoint was rung for.
+pub(super) const CHANGES: usize = 132;
 const PLACEMENTS: usize = 256;
 pub(super) const DIRECTORY: usize = 1024;
 

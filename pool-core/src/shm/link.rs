@@ -3,6 +3,7 @@
 //! A ring lies in its sender's chunks. Until the receiver is done or gone they are not reclaimed,
 //! which keeps a dead sender's last messages and its loans intact.
 
+use super::bell::ones;
 use super::errors::Damage;
 use super::ring::{self, CONTROL_LEN, Ends, Reader, Writer};
 use super::seats::{PeerId, Standing};
@@ -60,27 +61,36 @@ impl View {
         (self.record(sender).word(OFFERED + receiver / 32 % 2 * 4), 1 << (receiver % 32))
     }
 
-    /// The addressee of the offer from `sender` to `receiver`, or 0. In a large region a sender's
-    /// offers lie on a page each, so those that it cannot have made are not read.
-    fn addressee(&self, sender: usize, receiver: usize) -> u32 {
-        let (offered, bit) = self.offered(sender, receiver);
-        let may_have = offered.load(Relaxed) & bit != 0 || !self.keeps_full_record(sender);
-        if may_have { self.offer(sender, receiver).0.load(Acquire) } else { 0 }
+    /// Which of the 32 seats around `receiver` may have an offer from `sender`. In a large region a
+    /// sender's offers lie on a page each, so the others are not read.
+    fn maybe_offered(&self, sender: usize, receiver: usize) -> u32 {
+        let is_noted = self.keeps_full_record(sender);
+        if is_noted { self.offered(sender, receiver).0.load(Relaxed) } else { u32::MAX }
     }
 
-    /// Whether either seat offers the other a ring. Only the tables of `first` are read in bulk.
+    /// The seats to which `sender` offers a ring, in order, each with the addressee.
+    fn offers_from(&self, sender: usize) -> impl Iterator<Item = (usize, u32)> {
+        let seats = self.header().seats;
+        let group =
+            move |first| ones(self.maybe_offered(sender, first)).map(move |bit| first + bit);
+        let receivers = (0..seats).step_by(32).flat_map(group).filter(move |&seat| seat < seats);
+        let offers = receivers.map(move |seat| (seat, self.offer(sender, seat).0.load(Acquire)));
+        offers.filter(|&(_, addressee)| addressee != 0)
+    }
+
+    /// Whether either seat offers the other a ring. It is cheap for one `first` and every `second`.
     pub(super) fn are_linked(&self, first: usize, second: usize) -> bool {
-        self.offer(second, first).0.load(Relaxed) != 0 || self.addressee(first, second) != 0
+        let is_offered = |sender, receiver| self.offer(sender, receiver).0.load(Relaxed) != 0;
+        is_offered(second, first)
+            || self.maybe_offered(first, second) >> (second % 32) & 1 != 0
+                && is_offered(first, second)
     }
 
     /// The rings of `gone` that a survivor has yet to read, or has a loan from, by seat.
     pub(super) fn needed_rings(&self, gone: PeerId) -> impl Iterator<Item = (PeerId, SharedBytes)> {
-        let survivors = self.tenants().filter(|(_, standing)| *standing != Standing::Gone);
-        survivors.filter_map(move |(receiver, _)| {
-            if self.addressee(gone.seat(), receiver.seat()) != receiver.to_bits() {
-                return None;
-            }
-            let ring = self.ring_at(self.offer(gone.seat(), receiver.seat()).1.load(Relaxed), gone);
+        self.offers_from(gone.seat()).filter_map(move |(seat, addressee)| {
+            let (receiver, _) = self.tenant(seat).filter(|(it, _)| it.to_bits() == addressee)?;
+            let ring = self.ring_at(self.offer(gone.seat(), seat).1.load(Relaxed), gone);
             Some((receiver, ring.filter(|&ring| !self.is_done(receiver, ring))?))
         })
     }
@@ -91,11 +101,9 @@ impl View {
 
     /// Takes back the offers of a seat whose claim lock the caller holds, to the `chosen` seats.
     pub(super) fn withdraw_offers(&self, seat: usize, chosen: impl Fn(usize) -> bool) {
-        for receiver in 0..self.header().seats {
-            if self.addressee(seat, receiver) != 0 && chosen(receiver) {
-                self.offer(seat, receiver).0.store(0, Release);
-                step("reclaim: offer");
-            }
+        for (receiver, _) in self.offers_from(seat).filter(|&(receiver, _)| chosen(receiver)) {
+            self.offer(seat, receiver).0.store(0, Release);
+            step("reclaim: offer");
         }
     }
 

@@ -1,6 +1,7 @@
 //! Who is in a region, who is told when that changes, and how each tenure ended.
 
 use super::bell::Bell;
+use super::header::CHANGES;
 use super::seats::{FEW_TENANTS, PeerId, Standing, TENURES};
 use super::view::{CLOSED_BITS, HAS_OPENED, ORDERLY_SINCE, View};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -9,6 +10,9 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 /// shows that it is there, so the oldest bit cannot be relied on.
 const REMEMBERED: u32 = 31;
 
+/// How many endpoints of a large region are woken for every change. A server is among them, as a rule.
+const ALWAYS_RUNG: usize = 4;
+
 /// The seats of a region, counted in one pass.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Roster {
@@ -16,8 +20,6 @@ pub(super) struct Roster {
     pub(super) taken: usize,
     pub(super) open: usize,
     pub(super) gone: usize,
-    /// It changes, but for a rare coincidence, whenever an endpoint opens or ends.
-    pub(super) digest: u32,
 }
 
 fn closed_bit(peer: PeerId) -> u32 {
@@ -32,13 +34,10 @@ fn distance(earlier: u32, later: u32) -> u32 {
 impl View {
     pub(super) fn roster(&self) -> Roster {
         let mut roster = Roster::default();
-        for (peer, standing) in self.tenants() {
+        for (_, standing) in self.tenants() {
             roster.taken += 1;
             roster.gone += usize::from(standing == Standing::Gone);
-            if standing == Standing::Open {
-                roster.open += 1;
-                roster.digest = (roster.digest ^ peer.to_bits()).wrapping_mul(0x0100_0193);
-            }
+            roster.open += usize::from(standing == Standing::Open);
         }
         roster
     }
@@ -85,14 +84,27 @@ impl View {
         (since != 0 && (age..=TENURES / 2).contains(&distance(since, current))).then_some(true)
     }
 
-    /// Tells endpoints that the seat of `changed` has a new state. In a large region that is the
-    /// first few, and those with a ring to or from it. The others find out at their next probe.
+    /// A count that moves whenever [`announce`](Self::announce) leaves someone out.
+    pub(super) fn quiet_changes(&self) -> u32 {
+        // Acquire: the seat's new state is seen.
+        self.bytes().word(CHANGES).load(Acquire)
+    }
+
+    /// Tells endpoints that the seat of `changed` has a new state. Of many, it rings the first few and
+    /// those with a ring to or from it. The others find out at their next probe.
     pub(super) fn announce(&self, changed: PeerId) {
-        let others = self.tenants().filter_map(|(peer, standing)| {
-            (standing == Standing::Open && peer.seat() != changed.seat()).then_some(peer.seat())
-        });
-        for (index, seat) in others.enumerate() {
-            if index < FEW_TENANTS
+        let others = || {
+            self.tenants().filter_map(|(peer, standing)| {
+                (standing == Standing::Open && peer.seat() != changed.seat()).then_some(peer.seat())
+            })
+        };
+        let are_many = others().nth(FEW_TENANTS).is_some();
+        if are_many {
+            self.bytes().word(CHANGES).fetch_add(1, Release);
+        }
+        for (index, seat) in others().enumerate() {
+            if !are_many
+                || index < ALWAYS_RUNG
                 || !self.keeps_full_record(seat)
                 || self.are_linked(changed.seat(), seat)
             {

@@ -99,6 +99,11 @@ impl<P: Platform> Incoming<P> {
         self.seats.get(seat).copied().unwrap_or_default()
     }
 
+    /// One more than the highest seat that has offered a ring.
+    pub(super) fn seats_seen(&self) -> usize {
+        self.seats.len()
+    }
+
     pub(super) fn has_link(&self, seat: usize) -> bool {
         self.seat(seat).place != Place::NoLink
     }
@@ -237,15 +242,15 @@ impl<P: Platform> Incoming<P> {
         self.seat(peer.seat()).accepted == Some(peer)
     }
 
-    /// Finds the rings that no bell told of, since their senders died first, and marks the links of
-    /// those who have gone.
+    /// Finds the rings from `seats` that no bell told of, since their senders died first, and marks
+    /// the links of all who have gone.
     pub(super) fn review(&mut self, seats: core::ops::Range<usize>) {
-        for seat in seats {
-            self.accept(seat);
-            let Place::Parked(index) = self.seat(seat).place else { continue };
-            let link = &self.parked[usize::from(index)];
-            if self.platform.view().standing(link.peer()) != Standing::Open || !link.is_idle() {
-                self.start_polling(seat);
+        seats.for_each(|seat| self.accept(seat));
+        // From the end, since the last link takes the place of one that leaves.
+        for index in (0..self.parked.len()).rev() {
+            let (link, peer) = (&self.parked[index], self.parked[index].peer());
+            if self.platform.view().standing(peer) != Standing::Open || !link.is_idle() {
+                self.start_polling(peer.seat());
             }
         }
         for link in &mut self.polled {

@@ -409,11 +409,14 @@ impl<P: Platform> Outgoing<P> {
         !self.peers.busy().is_empty()
     }
 
-    /// Looks at every peer's seat, and lets claims be tried again. The region has that many open
-    /// `endpoints`.
-    pub(super) fn review(&mut self, endpoints: usize) {
-        self.is_region_full = false;
+    /// Fits the fragments to a region with that many open `endpoints`.
+    pub(super) fn fit(&mut self, endpoints: usize) {
         self.common.free.fit(self.peers.platform().view().heap().len(), endpoints);
+    }
+
+    /// Looks at every peer's seat, and lets claims be tried again.
+    pub(super) fn review(&mut self) {
+        self.is_region_full = false;
         self.peers.review_all(&mut self.common);
     }
 

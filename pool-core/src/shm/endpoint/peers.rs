@@ -106,6 +106,11 @@ impl<P: Platform> Peers<P> {
         self.peers.get(id.seat()).filter(|peer| peer.id == Some(id))
     }
 
+    /// One more than the highest seat that has been added.
+    pub(super) fn seats_seen(&self) -> usize {
+        self.peers.len()
+    }
+
     /// Whether the tenant of `seat` is one whose departure would be reported.
     pub(super) fn watches(&self, seat: usize) -> bool {
         self.peers.get(seat).is_some_and(|peer| peer.id.is_some() && peer.failure.is_none())

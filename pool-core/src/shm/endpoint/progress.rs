@@ -1,6 +1,7 @@
 //! What an endpoint does between messages: answering its bell, parking rings, and noticing deaths.
 
 use alloc::sync::Arc;
+use core::ops::Range;
 use core::time::Duration;
 
 use super::in_link::Interest;
@@ -14,7 +15,7 @@ use crate::shm::bell::Bell;
 use crate::shm::errors::{Damage, invalid};
 use crate::shm::platform::{ForkGuard, Platform};
 use crate::shm::roster::Roster;
-use crate::shm::seats::Standing;
+use crate::shm::seats::{FEW_TENANTS, Standing};
 
 /// So few rings are cheaper to poll than to park.
 const ALWAYS_POLLED: usize = 2;
@@ -26,9 +27,11 @@ pub(super) struct Poller<P: Platform> {
     timers: Timers,
     reports: Reports,
     probes: Probes,
-    /// As of the last review.
+    /// As of the last full review.
     roster: Roster,
-    /// A probe has found a change of the roster for which no one rang.
+    /// The region's count of changes for which not everyone was rung, as of the last probe.
+    quiet_changes: u32,
+    /// That count has moved, which ends a wait.
     is_roster_new: bool,
     /// The region's count of shortages when it last gave back what was idle.
     shortages: u32,
@@ -44,6 +47,7 @@ impl<P: Platform> Poller<P> {
             reports,
             probes: Probes::new(me.seat()),
             roster: platform.view().roster(),
+            quiet_changes: platform.view().quiet_changes(),
             is_roster_new: false,
             shortages: platform.view().shortages(),
             has_lost_seat: false,
@@ -152,33 +156,58 @@ impl<P: Platform> Poller<P> {
             self.incoming.sweep();
         }
         if self.timers.take_probe() {
-            let (incoming, digest) = (&self.incoming, self.roster.digest);
-            let watches = |seat| incoming.has_link(seat) || out.peers().watches(seat);
-            self.probes.run(&**incoming.platform(), self.roster.taken, watches);
-            // Whoever should have rung the bell may have died first.
-            self.review(out);
-            self.is_roster_new |= self.roster.digest != digest;
+            self.probe(out);
             self.incoming.trim();
             out.age_fragments(self.timers.take_trim());
             self.answer_shortage(out);
         }
     }
 
-    /// Brings both halves up to date with the seats.
+    /// Looks for dead peers, and for what no bell told of, since its ringer may have died first.
+    #[cold]
+    fn probe(&mut self, out: &mut Outgoing<P>) {
+        let (incoming, platform) = (&self.incoming, &**self.incoming.platform());
+        let changes = platform.view().quiet_changes();
+        self.is_roster_new |= core::mem::replace(&mut self.quiet_changes, changes) != changes;
+        if self.roster.taken <= FEW_TENANTS {
+            self.probes.among_few(platform);
+            return self.review(out);
+        }
+        let watches = |seat| incoming.has_link(seat) || out.peers().watches(seat);
+        let end = incoming.seats_seen().max(out.peers().seats_seen());
+        let seats = self.probes.among_many(platform, (watches, end));
+        if seats.start == 0 {
+            return self.review(out);
+        }
+        self.review_seats(out, seats.clone());
+        let platform = self.incoming.platform();
+        if seats.filter_map(|seat| platform.view().tenant(seat)).any(|it| it.1 == Standing::Gone) {
+            platform.reclaim();
+        }
+    }
+
+    /// Brings both halves up to date with all the seats.
     #[cold]
     fn review(&mut self, out: &mut Outgoing<P>) {
-        self.roster = self.incoming.platform().view().roster();
-        self.incoming.review(0..self.incoming.platform().view().header().seats);
-        out.review(self.roster.open);
+        let view = self.incoming.platform().view();
+        self.roster = view.roster();
+        out.fit(self.roster.open);
+        self.review_seats(out, 0..view.header().seats);
+        if self.roster.gone > 0 {
+            self.incoming.platform().reclaim();
+        }
+    }
+
+    /// Brings every link up to date, and looks for new rings from `seats`.
+    fn review_seats(&mut self, out: &mut Outgoing<P>, seats: Range<usize>) {
+        self.incoming.review(seats);
+        out.review();
         let (platform, me) = (self.incoming.platform(), out.peers().me());
         if platform.view().standing(me) != Standing::Open
             && !core::mem::replace(&mut self.has_lost_seat, true)
         {
             let damage = Damage("this endpoint's seat was overwritten");
             out.peers_mut().push_departure((me, Some(damage.into())));
-        }
-        if self.roster.gone > 0 {
-            platform.reclaim();
         }
     }
 
