@@ -73,4 +73,7 @@ pub(crate) trait MakeWay {
     /// Releases about `bytes` of what is idle, or as much as there is, and says whether any went.
     /// It does not ask its own neighbours.
     fn make_way(&self, bytes: usize) -> bool;
+
+    /// Wakes its requests that wait for memory, since the allowance has more room.
+    fn room_returned(&self) {}
 }

@@ -40,4 +40,13 @@ mod neighbours {
             false
         }
     }
+
+    #[cfg(loom)]
+    impl Allowances {
+        pub fn make_way(self, _: usize) -> bool {
+            false
+        }
+
+        pub fn room_returned(self) {}
+    }
 }

@@ -140,9 +140,15 @@ impl Membership {
     /// The global allocator asks no one, since it may run under any lock. Nor does a backend that a
     /// neighbour is calling, so that no two threads wait for each other's visit.
     pub(crate) fn ask(&self, allowances: Allowances, bytes: usize) -> bool {
-        if thread::in_global_alloc() || !VISITING.get().is_null() {
+        VISITING.get().is_null() && self.visit(allowances, |user| user.make_way(bytes))
+    }
+
+    /// Calls the other users of `allowances`, until `call` returns `true`.
+    fn visit(&self, allowances: Allowances, call: impl Fn(&dyn MakeWay) -> bool) -> bool {
+        if thread::in_global_alloc() {
             return false;
         }
+        let outer = VISITING.get();
         let is_neighbour = |other: &&Membership| {
             !ptr::eq(*other, self)
                 && other.user.get().is_some()
@@ -158,7 +164,7 @@ impl Membership {
         let mut next = locked(|_| visit_next(&LIST));
         while let Some((member, user)) = next {
             let end_visit = |goes_on: bool| {
-                VISITING.set(ptr::null());
+                VISITING.set(outer);
                 locked(|_| {
                     member.visitors.set(member.visitors.get() - 1);
                     goes_on.then(|| visit_next(member))?
@@ -166,13 +172,28 @@ impl Membership {
             };
             VISITING.set(member);
             // SAFETY: the user stays alive while it has a visitor, and this thread may call it.
-            let has_released =
-                guarded(|| unsafe { user.as_ref() }.make_way(bytes), || _ = end_visit(false));
-            next = end_visit(!has_released);
-            if has_released {
+            let is_done = guarded(|| call(unsafe { user.as_ref() }), || _ = end_visit(false));
+            next = end_visit(!is_done);
+            if is_done {
                 return true;
             }
         }
         false
+    }
+}
+
+/// For a backend that draws on an allowance, or gives room back, outside any call from a pool.
+impl Allowances {
+    /// Asks their users for `bytes` of what is idle, and says whether any was released.
+    pub fn make_way(self, bytes: usize) -> bool {
+        Membership::default().ask(self, bytes)
+    }
+
+    /// Wakes the allocations that wait in their users.
+    pub fn room_returned(self) {
+        Membership::default().visit(self, |user| {
+            user.room_returned();
+            false
+        });
     }
 }

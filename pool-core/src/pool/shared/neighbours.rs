@@ -22,6 +22,10 @@ impl MakeWay for Shared {
             release()
         }
     }
+
+    fn room_returned(&self) {
+        self.wake_waiters();
+    }
 }
 
 pub(super) fn is_shortage(error: &Error) -> bool {

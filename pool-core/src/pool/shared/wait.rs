@@ -56,6 +56,10 @@ impl<'a> Turn<'a> {
                     }
                 }
                 pool.admit(self.size, ErrorKind::TooLarge)?;
+                // A pool that has never grown must hear of room that returns, too.
+                if !pool.has_waiters() && pool.lock().status.phase().require_running().is_ok() {
+                    pool.join_neighbours(&pool.terms());
+                }
                 *self.waiter.insert(pool.join(self.queue)?)
             }
         };
