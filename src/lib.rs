@@ -19,6 +19,7 @@
 //! | To | Start from |
 //! |---|---|
 //! | Allocate registered memory | [`Pool`] |
+//! | Share one pool among io_uring rings | `posix::uring` |
 //! | Take and give packet buffers in bursts | [`packet`] |
 //! | Send from memory that the application owns | [`cache`] |
 //! | Share memory and messages between processes | [`shm`] |
@@ -37,7 +38,7 @@
 //! | `alloc` | Run-time lists of registrars, the registry, and side tables from the global allocator |
 //! | `std` (default) | A cache for each thread, and locks that yield |
 //! | `posix` (default) | `posix`: mmap, huge pages, NUMA, mlock, userfaultfd; shared memory; settings |
-//! | `io-uring` (default) | The io_uring registrar |
+//! | `io-uring` (default) | The io_uring registrar, and `posix::uring`: groups of rings, and safe requests |
 //! | `hwloc` | The NUMA nodes near a set of CPUs. Needs libhwloc |
 //! | `ibverbs` | `ibverbs`: RDMA NICs. Loads libibverbs at run time |
 //! | `rdma-sys` | Conversions between `ibverbs` and that crate. Needs rdma-core's headers, and libclang 15 or older |

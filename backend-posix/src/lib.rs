@@ -20,6 +20,8 @@ mod os;
 mod pin;
 mod read;
 pub mod shm;
+#[cfg(feature = "io-uring")]
+pub mod uring;
 
 pub use memory::*;
 pub use pin::*;

@@ -50,6 +50,8 @@ fn it_works_without_root_and_within_the_memlock_limit() {
         let (at, len) = (vacant(), 128 << 10);
         for _ in 0..2 {
             map(at, 20 * len);
+            // io_uring counts a huge page whole, and one is more than the limit.
+            unsafe { libc::madvise(at.cast(), 20 * len, libc::MADV_NOHUGEPAGE) };
             assert!((0..40).all(|n| ring.reaches(&cache, at.wrapping_add(n / 2 * len), len)));
             unmap(at, 20 * len);
         }

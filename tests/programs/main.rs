@@ -1,7 +1,8 @@
-//! The `copy` example and the `pinpool` program, run as a user runs them.
+//! The `copy` and `block_server` examples and the `pinpool` program, run as a user runs them.
 #![cfg(feature = "io-uring")]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+mod block_server;
 #[cfg(feature = "cli")]
 mod cli;
 mod copy;

@@ -1,5 +1,7 @@
 //! Registrars that the kernel provides: mlock and io_uring.
 
+#[cfg(feature = "io-uring")]
+pub(crate) mod buffer_table;
 mod coverage;
 #[cfg(feature = "io-uring")]
 mod io_uring;
@@ -17,7 +19,11 @@ use pinpool_core::{Error, ErrorKind, MemoryKind, Segment};
 use crate::os::{self, Process};
 
 /// The whole pages that hold `segment`, if a registrar that `owner` made can pin them.
-fn pages(backend: &'static str, owner: Process, segment: &Segment) -> Result<Range<usize>, Error> {
+pub(crate) fn pages(
+    backend: &'static str,
+    owner: Process,
+    segment: &Segment,
+) -> Result<Range<usize>, Error> {
     let refuse = |kind, what| Error::new(kind, what).with_backend(backend);
     if !owner.is_current() {
         return Err(refuse(ErrorKind::WrongThread, "it belongs to the parent of this process")

@@ -145,4 +145,25 @@ fn guest_io_uring_on_an_older_kernel() {
     crate::uring::native_fixed_reads_land_in_the_registered_range();
     crate::uring::native_shared_slots_leave_the_callers_buffers_alone();
     crate::uring::native_a_single_issuer_ring_refuses_other_threads();
+    crate::uring::native_a_detached_registrar_lets_its_ring_end();
+    crate::uring::native_a_pending_request_hangs_no_drop_and_is_named_where_it_holds_memory();
+}
+
+#[test]
+#[ignore = "needs the guest"]
+#[cfg(feature = "io-uring")]
+fn guest_io_uring_groups_on_a_kernel_that_cannot_clone() {
+    use crate::{group, provided, requests};
+    assert!(!pinpool_posix::uring::Group::new().unwrap().stats().clones_buffers);
+    group::agrees_with_its_model(2, 0);
+    group::native_rings_share_one_index_while_any_thread_grows_and_trims();
+    group::native_members_that_register_for_themselves_say_so_and_outlast_the_limit();
+    group::native_a_member_leaves_and_joins_again_beside_a_pending_request();
+    group::native_a_membership_does_not_keep_its_ring_open();
+    requests::native_every_kind_of_memory_goes_to_a_file_and_back();
+    requests::native_a_dropped_request_keeps_its_buffer_until_the_kernel_is_done();
+    requests::native_the_rings_end_takes_back_forgotten_requests_and_those_of_a_panic();
+    provided::native_running_dry_is_reported_and_a_drop_on_any_thread_ends_it();
+    provided::native_an_end_that_comes_with_many_bytes_is_not_missed();
+    provided::native_streams_arrive_whole_through_few_buffers();
 }

@@ -1,7 +1,8 @@
 //! The io_uring registrar, judged by real fixed-buffer reads.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -214,4 +215,62 @@ fn native_a_slot_is_not_freed_twice_after_a_wrapper_panics() {
     let held = hold(1).unwrap();
     assert!(cache.flush().is_err() && cache.stats().withheld_bytes > 0);
     assert!(reads_through(&mut ring, at(1), *held.keys()));
+}
+
+/// Leaves a fixed read of one byte pending on a socket that only the request keeps open. Returns
+/// the other end, which reads as closed once the request has ended.
+pub fn pending_read(ring: &mut Ring, ptr: *mut u8, index: u16) -> UnixStream {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let read = opcode::ReadFixed::new(Fd(ours.as_raw_fd()), ptr, 1, index).build();
+    unsafe { ring.submission().push(&read) }.unwrap();
+    ring.submit().unwrap();
+    theirs.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    theirs
+}
+
+pub fn assert_closes(mut socket: UnixStream) {
+    let mut rest = Vec::new();
+    assert_eq!(socket.read_to_end(&mut rest).expect("the ring is still open"), 0);
+}
+
+#[test]
+pub fn native_a_detached_registrar_lets_its_ring_end() {
+    let _turn = alone();
+    let Some(mut ring) = ring() else { return };
+    let (registrar, memory) = (IoUring::new(&ring).unwrap(), pages(1));
+    let key = pin(&registrar, &memory).unwrap();
+    let peer = pending_read(&mut ring, memory.as_ptr(), key);
+    registrar.detach();
+    assert!(!reads_through(&mut ring, memory.as_ptr(), key));
+    drop(ring);
+    assert_closes(peer);
+    assert_eq!(pin(&registrar, &memory).unwrap_err().kind(), ErrorKind::WrongState);
+    unpin(&registrar, &memory, key).unwrap();
+}
+
+#[test]
+pub fn native_a_pending_request_hangs_no_drop_and_is_named_where_it_holds_memory() {
+    let _turn = alone();
+    let Some(_) = ring() else { return };
+    as_user(8 * MIB, || {
+        let mut ring = Ring::new(4).unwrap();
+        let source = Mmap::new().huge_pages(pinpool_posix::HugePages::Off);
+        let (small, large) = (pages(1), map(&source, 5 * MIB).unwrap());
+        let registrar = IoUring::new(&ring).unwrap();
+        let mut peer = pending_read(&mut ring, small.as_ptr(), pin(&registrar, &small).unwrap());
+        unpin(&registrar, &large, pin(&registrar, &large).unwrap()).unwrap();
+        let again = pin(&registrar, &large);
+        if pinpool_os::kernel::version().unwrap() < (6, 13) {
+            let text = again.unwrap_err().to_string();
+            assert!(text.contains("a pending request on a fixed buffer"), "{text}");
+        } else {
+            again.unwrap();
+        }
+        drop(registrar);
+        let registrar = IoUring::new(&ring).unwrap();
+        peer.write_all(b"x").unwrap();
+        ring.submit_and_wait(1).unwrap();
+        assert_eq!((ring.completion().next().unwrap().result(), small.bytes()[0]), (1, b'x'));
+        assert!(reads_through(&mut ring, small.as_ptr(), pin(&registrar, &small).unwrap()));
+    });
 }

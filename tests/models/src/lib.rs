@@ -15,3 +15,5 @@ pub mod registry;
 pub mod settings;
 #[cfg(feature = "shm")]
 pub mod shm;
+#[cfg(feature = "uring")]
+pub mod uring;

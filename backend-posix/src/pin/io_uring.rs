@@ -1,33 +1,36 @@
-//! The registrar of io_uring fixed buffers.
-
-mod table;
+//! The registrar of one ring's fixed buffers.
 
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use pinpool_core::registrar::Limits;
 use pinpool_core::{Access, Allowances, Error, ErrorKind, Registrar, Segment};
 
+use super::buffer_table::{self, DEFAULT_SLOTS, MAX_LEN, NAME, Table, error};
 use crate::os::{self, Process, memlock};
-use table::Table;
 
-const NAME: &str = "io_uring";
-const MAX_SLOTS: usize = 1 << 14;
-const MAX_LEN: usize = 1 << 30;
 /// How long an old kernel may go on counting a deregistered range against the memlock limit.
 const UNPIN_DELAY: Duration = Duration::from_millis(1500);
 
 /// Registers ranges as fixed buffers of the caller's ring. Its key is the buffer index, for
 /// `IORING_OP_READ_FIXED` and its kin. Needs Linux 5.13 and the `io-uring` feature.
 ///
-/// It takes the ring by descriptor, so any binding will do, and keeps the ring open while it
-/// lives. A range is at most 1 GiB and must be writable, whatever the access rights. Each
-/// registration and deregistration is one system call, which may block; neither allocates.
+/// It takes the ring by descriptor, so any binding will do. A range is at most 1 GiB and must be
+/// writable, whatever the access rights. Each registration and deregistration is one system call,
+/// which may block; neither allocates. For several rings, use a [`Group`](crate::uring::Group).
+///
+/// <div class="warning">
+///
+/// It keeps the ring open while it lives, which is as long as any buffer of its pool. A runtime that
+/// closes its ring to end its requests, and then frees their memory, would have the kernel write to
+/// freed memory. Call [`detach`](Self::detach) before such a runtime ends, or use a `Group`.
+///
+/// </div>
 ///
 /// ```
 /// use pinpool_core::{Access, Registrar, Source};
@@ -48,7 +51,9 @@ const UNPIN_DELAY: Duration = Duration::from_millis(1500);
 /// ```
 #[derive(Debug)]
 pub struct IoUring {
-    table: Table,
+    /// `None` once it is detached.
+    ring: RwLock<Option<OwnedFd>>,
+    range: Range<usize>,
     owns_table: bool,
     owner: Process,
     limits: Limits,
@@ -65,13 +70,14 @@ struct Slots {
     pinned: usize,
     /// Until when the kernel may still count ranges that are deregistered.
     settled: Option<Instant>,
+    has_unpinned: bool,
 }
 
 /// Options for an [`IoUring`].
 #[derive(Debug)]
 #[must_use]
 pub struct IoUringBuilder {
-    table: io::Result<Table>,
+    ring: io::Result<OwnedFd>,
     slots: Range<usize>,
     owns_table: bool,
     single_issuer: bool,
@@ -99,45 +105,33 @@ impl IoUringBuilder {
 
     /// Creates the ring's buffer table, or checks the shared one. Allocates and calls the OS.
     pub fn build(self) -> Result<IoUring, Error> {
-        let invalid = |what| Error::new(ErrorKind::InvalidArgument, what).with_backend(NAME);
-        if self.slots.is_empty() {
-            return Err(invalid("it needs at least one slot"));
-        }
-        if self.slots.end > MAX_SLOTS {
-            return Err(invalid("too many slots").with_count_limit("the most", MAX_SLOTS));
-        }
-        let table = self.table.map_err(|cause| error("cannot use the ring", &cause))?;
-        let outcome = if self.owns_table {
-            table.create(self.slots.end)
-        } else {
-            table.set((self.slots.end - 1) as u16, table::EMPTY)
-        };
-        outcome.map_err(|cause| match cause.raw_os_error() {
-            Some(libc::EBUSY) => {
-                Error::new(ErrorKind::AlreadyExists, "the ring has a buffer table already")
+        buffer_table::check_slots(&self.slots)?;
+        let ring = self.ring.map_err(|cause| error("cannot use the ring", &cause))?;
+        let table = Table(ring.as_fd());
+        if self.owns_table {
+            let cure = "share one registrar through an `Arc`, or use `shared_slots`";
+            table.create(self.slots.end, cure)?;
+        } else if let Err(cause) = table.empty((self.slots.end - 1) as u16) {
+            let why = "the ring's buffer table lacks the shared slots";
+            return Err(match cause.raw_os_error() {
+                Some(libc::ENXIO | libc::EINVAL) => Error::new(ErrorKind::InvalidArgument, why)
                     .with_backend(NAME)
-                    .with_cure("share one registrar through an `Arc`, or use `shared_slots`")
-            }
-            Some(libc::ENXIO | libc::EINVAL) if !self.owns_table => {
-                invalid("the ring's buffer table lacks the shared slots")
-                    .with_cure("register a sparse table that holds them first")
-            }
-            Some(libc::EINVAL) => Error::new(ErrorKind::Unsupported, "buffers cannot be updated")
-                .with_backend(NAME)
-                .with_cure("use Linux 5.13 or later"),
-            _ => error("cannot set up the buffer table", &cause),
-        })?;
+                    .with_cure("register a sparse table that holds them first"),
+                _ => error("cannot set up the buffer table", &cause),
+            });
+        }
         let mut limits = Limits::default();
         (limits.max_len, limits.max_count) = (MAX_LEN, self.slots.len());
-        let free = self.slots.map(|slot| slot as u16).collect();
+        let free = self.slots.clone().map(|slot| slot as u16).collect();
         Ok(IoUring {
-            table,
+            ring: RwLock::new(Some(ring)),
+            range: self.slots,
             owns_table: self.owns_table,
             owner: Process::current(),
             limits,
             single_issuer: AtomicBool::new(self.single_issuer),
             unpins_late: os::kernel::version().is_some_and(|version| version < (6, 4)),
-            slots: Mutex::new(Slots { free, pinned: 0, settled: None }),
+            slots: Mutex::new(Slots { free, pinned: 0, settled: None, has_unpinned: false }),
         })
     }
 }
@@ -151,8 +145,33 @@ impl IoUring {
 
     /// As [`new`](Self::new), with options.
     pub fn builder(ring: &impl AsRawFd) -> IoUringBuilder {
-        let table = Table::of(ring.as_raw_fd());
-        IoUringBuilder { table, slots: 0..1024, owns_table: true, single_issuer: false }
+        let ring = buffer_table::duplicate(ring.as_raw_fd());
+        IoUringBuilder { ring, slots: 0..DEFAULT_SLOTS, owns_table: true, single_issuer: false }
+    }
+
+    /// Lets go of the ring, so that it ends when its owner closes it. Keep the registrar in an `Arc`
+    /// to call this once a pool has it. Allocates and calls the OS.
+    ///
+    /// It first takes its buffers out of the ring, as dropping it does. Requests in flight complete,
+    /// and later ones with its indexes fail with `EFAULT`. Off a single issuer's thread the buffers
+    /// stay pinned until the ring ends. From then on registering is
+    /// [`WrongState`](ErrorKind::WrongState), and deregistering does nothing.
+    pub fn detach(&self) {
+        // In a child the lock may be held by a thread that is not there.
+        let ring = match self.owner.is_current() {
+            true => self.ring.write().unwrap_or_else(PoisonError::into_inner).take(),
+            false => return drop(self.ring.try_write().map(|mut ring| ring.take())),
+        };
+        let _ = ring.map(|ring| match self.owns_table {
+            true => Table(ring.as_fd()).remove(self.range.end),
+            false => Table(ring.as_fd()).empty_all(self.range.clone()),
+        });
+    }
+
+    /// Runs `call` on the ring's table, unless the ring is detached.
+    fn with_table<T>(&self, call: impl FnOnce(Table<'_>) -> T) -> Option<T> {
+        let ring = self.ring.read().unwrap_or_else(PoisonError::into_inner);
+        ring.as_ref().map(|ring| call(Table(ring.as_fd())))
     }
 
     fn slots(&self) -> MutexGuard<'_, Slots> {
@@ -161,12 +180,17 @@ impl IoUring {
 
     /// Fills `slot`. If the limit is met only because the kernel has yet to unpin deregistered
     /// ranges, waits for that.
-    fn pin(&self, slot: u16, segment: &Segment, bytes: usize) -> io::Result<()> {
-        let buffer = libc::iovec { iov_base: segment.as_ptr().cast(), iov_len: segment.len() };
+    fn pin(
+        &self,
+        table: Table<'_>,
+        slot: u16,
+        range: Range<usize>,
+        bytes: usize,
+    ) -> io::Result<()> {
         let Slots { pinned, settled, .. } = *self.slots();
         let deadline = settled.filter(|_| pinned.saturating_add(bytes) <= memlock::budget());
         loop {
-            match self.table.set(slot, buffer) {
+            match table.fill(slot, range.clone()) {
                 Err(cause)
                     if cause.raw_os_error() == Some(libc::ENOMEM)
                         && deadline.is_some_and(|deadline| Instant::now() < deadline) =>
@@ -178,28 +202,13 @@ impl IoUring {
         }
     }
 
-    fn error(&self, what: &'static str, cause: &io::Error) -> Error {
-        let error = error(what, cause);
+    /// Learns from `error` whether the ring has a single issuer.
+    fn note(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::WrongThread {
             self.single_issuer.store(true, Ordering::Relaxed);
         }
         error
     }
-}
-
-fn error(what: &'static str, cause: &io::Error) -> Error {
-    let (kind, why, cure) = match cause.raw_os_error() {
-        Some(libc::EEXIST) => (
-            ErrorKind::WrongThread,
-            "the ring takes calls from one thread only",
-            "grow and trim the pool on the ring's thread",
-        ),
-        Some(libc::EBADF | libc::EOPNOTSUPP) => {
-            (ErrorKind::InvalidArgument, "the descriptor is not an open ring", "")
-        }
-        _ => return os::error(NAME, what, cause),
-    };
-    Error::new(kind, why).with_backend(NAME).with_cure(cure)
 }
 
 #[allow(unsafe_code, reason = "two methods of the trait are `unsafe`")]
@@ -223,35 +232,26 @@ impl Registrar for IoUring {
     }
 
     unsafe fn register(&self, segment: &Segment, _: Access) -> Result<u16, Error> {
-        let bytes = super::pages(NAME, self.owner, segment)?.len();
-        if segment.len() > MAX_LEN {
-            return Err(Error::new(ErrorKind::TooLarge, "cannot register so large a buffer")
-                .with_backend(NAME)
-                .with_request(segment.len())
-                .with_limit("the largest", MAX_LEN));
-        }
-        let Some(slot) = self.slots().free.pop_front() else {
-            return Err(Error::new(ErrorKind::Exhausted, "the ring's buffer table is full")
-                .with_backend(NAME)
-                .with_count_limit("the number of slots", self.limits.max_count)
-                .with_usage(self.limits.max_count)
-                .with_cure("give the registrar more slots, or use larger segments"));
+        let (range, bytes) = buffer_table::admit(self.owner, segment)?;
+        let register = |table: Table<'_>| {
+            let slot = self.slots().free.pop_front();
+            let slot = slot.ok_or_else(|| buffer_table::full(self.limits.max_count))?;
+            let outcome = self.pin(table, slot, range, bytes);
+            let mut slots = self.slots();
+            let Err(cause) = outcome else {
+                // Overlapping ranges can add up to more than the address space.
+                slots.pinned = slots.pinned.wrapping_add(bytes);
+                return Ok(slot);
+            };
+            slots.free.push_front(slot);
+            let Slots { pinned, has_unpinned, .. } = *slots;
+            drop(slots);
+            Err(self.note(buffer_table::pin_error(&cause, bytes, pinned, has_unpinned)))
         };
-        let outcome = self.pin(slot, segment, bytes);
-        let mut slots = self.slots();
-        let Err(cause) = outcome else {
-            // Overlapping ranges can add up to more than the address space.
-            slots.pinned = slots.pinned.wrapping_add(bytes);
-            return Ok(slot);
-        };
-        slots.free.push_front(slot);
-        Err(match cause.raw_os_error() {
-            Some(libc::ENOMEM) => memlock::error(NAME, libc::ENOMEM, bytes, slots.pinned),
-            Some(code @ (libc::EFAULT | libc::EOPNOTSUPP)) => {
-                let why = "part of the range is unmapped, read-only or backed by a disk file";
-                Error::new(ErrorKind::InvalidArgument, why).with_backend(NAME).with_os_code(code)
-            }
-            _ => self.error("cannot register a buffer", &cause),
+        self.with_table(register).unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::WrongState, "the registrar is detached from its ring")
+                .with_backend(NAME)
+                .with_cure("make a new registrar and pool"))
         })
     }
 
@@ -262,11 +262,12 @@ impl Registrar for IoUring {
             return Ok(());
         }
         let bytes = super::pages(NAME, self.owner, segment)?.len();
-        let emptied = self.table.set(slot, table::EMPTY);
-        emptied.map_err(|cause| self.error("cannot deregister a buffer", &cause))?;
+        let emptied = self.with_table(|table| table.empty(slot)).unwrap_or(Ok(()));
+        emptied.map_err(|cause| self.note(error("cannot deregister a buffer", &cause)))?;
         let mut slots = self.slots();
         slots.free.push_back(slot);
         slots.pinned = slots.pinned.wrapping_sub(bytes);
+        slots.has_unpinned = true;
         slots.settled = self.unpins_late.then(|| Instant::now() + UNPIN_DELAY);
         Ok(())
     }
@@ -274,9 +275,8 @@ impl Registrar for IoUring {
 
 impl Drop for IoUring {
     fn drop(&mut self) {
-        if self.owns_table && self.owner.is_current() {
-            // Off a single issuer's thread this fails, and the table goes with the ring.
-            let _ = self.table.destroy();
+        if self.owns_table {
+            self.detach();
         }
     }
 }

@@ -1,0 +1,14 @@
+//! A ring for one thread, whose requests own their buffers and files.
+
+mod bell;
+mod buffers;
+mod feed;
+mod handle;
+mod membership;
+mod provided;
+mod queue;
+mod requests;
+
+pub use buffers::{IoBuf, IoBufMut, Keys};
+pub use handle::{Ring, RingBuilder, RingStats};
+pub use provided::{Provided, Received, Receiver};

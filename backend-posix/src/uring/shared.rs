@@ -1,0 +1,112 @@
+//! What a group's handles and members share: the ledger, and the ring that holds the pins.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use pinpool_core::{Allowances, Error, ErrorKind};
+
+use super::ledger::{Ledger, Refusal};
+use crate::os::{self, Process, memlock};
+use crate::pin::buffer_table::{self, NAME, Table};
+
+/// How long a registration that lacks room waits for members that it has woken.
+const MEMBER_WAIT: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    pub(super) ledger: Ledger,
+    pub(super) slots: usize,
+    pub(super) owner: Process,
+    /// `None` if members cannot clone.
+    source: Option<OwnedFd>,
+}
+
+impl Shared {
+    pub(super) fn new(slots: usize, may_clone: bool) -> Result<Self, Error> {
+        buffer_table::check_slots(&(0..slots))?;
+        let ring = with_room(None, "cannot create a ring", buffer_table::new_ring)?;
+        let table = Table(ring.as_fd());
+        table.create(slots, "")?;
+        let source = (may_clone && table.can_clone()).then_some(ring);
+        let ledger = Ledger::new(slots, source.is_some());
+        Ok(Self { ledger, slots, owner: Process::current(), source })
+    }
+
+    /// The table that members clone.
+    pub(super) fn source(&self) -> Option<Table<'_>> {
+        self.source.as_ref().map(|ring| Table(ring.as_fd()))
+    }
+
+    /// Gives the members that have wakers a moment to drop what is retired.
+    pub(super) fn wait_for_members(&self) {
+        let began = Instant::now();
+        self.ledger.wait_for_watchers(|| {
+            let waited = began.elapsed();
+            std::thread::sleep((waited / 4).max(Duration::from_micros(20)));
+            waited < MEMBER_WAIT
+        });
+    }
+
+    /// Tells waiting allocations that a member has dropped retired slots.
+    pub(super) fn room_returned(&self) {
+        Allowances::of(self).and(Allowances::MEMLOCK).room_returned();
+    }
+
+    pub(super) fn explain(&self, Refusal { cause, bytes, stats }: Refusal) -> Error {
+        let pinned = stats.pinned_bytes.max(stats.registered_bytes);
+        let error = match cause {
+            None => buffer_table::full(self.slots),
+            Some(cause) if bytes == 0 => buffer_table::error("cannot update the ring", &cause),
+            Some(cause) => {
+                buffer_table::pin_error(&cause, bytes, pinned, self.ledger.has_retired_any())
+            }
+        };
+        if error.kind() != ErrorKind::Exhausted || stats.retired_bytes == 0 {
+            return error;
+        }
+        error.with_cure("idle rings still hold deregistered memory: turn or refresh each of them")
+    }
+}
+
+pub(super) fn require_owner(owner: Process) -> Result<(), Error> {
+    if owner.is_current() {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::WrongThread, "it belongs to the parent of this process")
+        .with_backend(NAME)
+        .with_cure("make a new group and rings after a fork"))
+}
+
+/// Runs `create`, which makes the kernel charge a ring's own pages to the memlock limit. If they do
+/// not fit, the process's pools and caches release what is idle.
+pub(super) fn with_room<T>(
+    group: Option<&Shared>,
+    what: &'static str,
+    mut create: impl FnMut() -> io::Result<T>,
+) -> Result<T, Error> {
+    let mut has_waited = false;
+    loop {
+        let cause = match create() {
+            Ok(made) => return Ok(made),
+            Err(cause) => cause,
+        };
+        let error = os::error(NAME, what, &cause);
+        match (cause.raw_os_error(), memlock::budget()) {
+            (Some(libc::ENOMEM), budget) if budget < usize::MAX => {
+                if std::mem::replace(&mut has_waited, true) && !Allowances::MEMLOCK.make_way(1) {
+                    return Err(error
+                        .with_limit("RLIMIT_MEMLOCK", budget)
+                        .with_cure("rings count too: make them first, or raise `ulimit -l`"));
+                }
+                group.into_iter().for_each(Shared::wait_for_members);
+            }
+            (Some(libc::EPERM | libc::ENOSYS), _) => {
+                return Err(
+                    error.with_cure("check kernel.io_uring_disabled and the seccomp filter")
+                );
+            }
+            _ => return Err(error),
+        }
+    }
+}
