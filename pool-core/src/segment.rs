@@ -41,14 +41,45 @@ bitflags::bitflags! {
     }
 }
 
+/// Calls its second argument with a dma-buf of the segment, if one can be made, and then closes that.
+#[doc(hidden)]
+pub type Exporter = fn(&Segment, &mut dyn FnMut(DmaBuf));
+
+/// How other devices can reach a segment.
+#[derive(Clone, Copy, Debug, Eq)]
+enum Export {
+    None,
+    Open(DmaBuf),
+    OnDemand(Exporter),
+}
+
+impl PartialEq for Export {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Open(a), Self::Open(b)) => a == b,
+            (a, b) => !matches!(a, Self::Open(_)) && !matches!(b, Self::Open(_)),
+        }
+    }
+}
+
+/// What a segment's id is of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IdOf {
+    Nothing,
+    Allocation,
+    Chunks,
+}
+
 /// An address range and what backs it. This is plain data: it owns nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
     ptr: NonNull<u8>,
     len: usize,
     tag: usize,
-    dma_buf: Option<DmaBuf>,
-    allocation_id: Option<u64>,
+    export: Export,
+    id: u64,
+    id_of: IdOf,
+    is_cached: bool,
     fallbacks: Fallbacks,
     kind: MemoryKind,
     page_shift: u8,
@@ -67,8 +98,10 @@ impl Segment {
             ptr,
             len,
             tag: 0,
-            dma_buf: None,
-            allocation_id: None,
+            export: Export::None,
+            id: 0,
+            id_of: IdOf::Nothing,
+            is_cached: false,
             fallbacks: Fallbacks::empty(),
             kind: MemoryKind::Host,
             page_shift: 0,
@@ -91,13 +124,46 @@ impl Segment {
     /// Sets the dma-buf through which other devices can reach the memory.
     #[must_use]
     pub const fn with_dma_buf(self, dma_buf: DmaBuf) -> Self {
-        Self { dma_buf: Some(dma_buf), ..self }
+        Self { export: Export::Open(dma_buf), ..self }
+    }
+
+    /// Says how a cache can get a dma-buf of any part, for the time that it takes to register it.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn with_exporter(self, exporter: Exporter) -> Self {
+        Self { export: Export::OnDemand(exporter), ..self }
     }
 
     /// Sets an id that no other allocation at this address ever has.
     #[must_use]
     pub const fn with_allocation_id(self, id: u64) -> Self {
-        Self { allocation_id: Some(id), ..self }
+        self.with_id(id, IdOf::Allocation)
+    }
+
+    /// Marks one chunk of a reservation, which is mapped and unmapped by itself. `id` is greater than
+    /// that of every chunk that was reported before this one was mapped.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn with_chunk_id(self, id: u64) -> Self {
+        self.with_id(id, IdOf::Chunks)
+    }
+
+    /// Grows a chunk over those that `find` reports behind it, until it reaches `end` or a gap.
+    #[doc(hidden)]
+    pub fn join_chunks<E>(
+        mut self,
+        end: usize,
+        find: impl Fn(*const u8) -> Result<Option<Self>, E>,
+    ) -> Result<Self, E> {
+        while self.is_chunks() && self.addr() + self.len < end {
+            let at = self.as_ptr().wrapping_add(self.len);
+            let follows = |next: &Self| {
+                next.is_chunks() && next.addr() == at.addr() && next.kind == self.kind
+            };
+            let Some(next) = find(at)?.filter(follows).filter(|next| next.len > 0) else { break };
+            (self.len, self.id) = (self.len + next.len, self.id.max(next.id));
+        }
+        Ok(self)
     }
 
     /// Reports preferences that were not met.
@@ -118,8 +184,11 @@ impl Segment {
             return None;
         }
         let ptr = NonNull::new(self.as_ptr().wrapping_add(offset))?;
-        let dma_buf = self.dma_buf.map(|buf| DmaBuf { offset: buf.offset + offset as u64, ..buf });
-        Some(Self { ptr, len, dma_buf, ..*self })
+        let export = match self.export {
+            Export::Open(buf) => Export::Open(DmaBuf { offset: buf.offset + offset as u64, ..buf }),
+            other => other,
+        };
+        Some(Self { ptr, len, export, ..*self })
     }
 
     /// The first byte.
@@ -157,12 +226,12 @@ impl Segment {
 
     /// The dma-buf that holds the memory, if it was exported.
     pub const fn dma_buf(&self) -> Option<DmaBuf> {
-        self.dma_buf
+        if let Export::Open(dma_buf) = self.export { Some(dma_buf) } else { None }
     }
 
     /// See [`with_allocation_id`](Self::with_allocation_id).
     pub const fn allocation_id(&self) -> Option<u64> {
-        self.allocation_id
+        if let IdOf::Nothing = self.id_of { None } else { Some(self.id) }
     }
 
     /// The preferences that were not met.
@@ -173,6 +242,33 @@ impl Segment {
     /// See [`with_tag`](Self::with_tag).
     pub const fn tag(&self) -> usize {
         self.tag
+    }
+
+    /// Whether a cache registers it, for memory that stays the program's own.
+    #[doc(hidden)]
+    pub const fn is_cached(&self) -> bool {
+        self.is_cached
+    }
+
+    pub(crate) fn cached(self) -> Self {
+        Self { is_cached: true, ..self }
+    }
+
+    pub(crate) fn id(&self) -> (u64, IdOf) {
+        (self.id, self.id_of)
+    }
+
+    pub(crate) const fn with_id(self, id: u64, id_of: IdOf) -> Self {
+        Self { id, id_of, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn is_chunks(&self) -> bool {
+        self.id_of == IdOf::Chunks
+    }
+
+    pub(crate) fn exporter(&self) -> Option<Exporter> {
+        if let Export::OnDemand(exporter) = self.export { Some(exporter) } else { None }
     }
 
     pub(crate) fn resume(&self) -> Resume {

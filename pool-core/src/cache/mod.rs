@@ -21,6 +21,7 @@
 // that those are made of, with `entry` at the bottom.
 mod ages;
 mod api;
+mod device;
 mod entry;
 mod heap;
 mod inbox;

@@ -143,6 +143,35 @@ impl Rules {
             || request.addr & within == 0 && (request.end() - 1) & within == within
     }
 
+    /// How many of the `len` bytes at `addr` go into their first registration, if that may end only
+    /// after a multiple of `stride`.
+    pub(super) fn strided_front(
+        &self,
+        addr: usize,
+        len: usize,
+        stride: usize,
+    ) -> Result<usize, Error> {
+        let room = self.max_len - addr % self.align;
+        if len <= room {
+            return Ok(len);
+        }
+        if stride > room {
+            return Err(Error::new(ErrorKind::TooLarge, "one registration cannot hold a stride")
+                .with_request(stride)
+                .with_limit("the largest registration", self.max_len));
+        }
+        // Pieces that cannot overlap must meet on an aligned address, and the offsets of the
+        // strides from such addresses repeat after `align` of them.
+        let mut fronts = (1..=room / stride).rev().take(self.align).map(|count| count * stride);
+        fronts.find(|front| self.overlap || (addr + front).is_multiple_of(self.align)).ok_or_else(
+            || {
+                Error::invalid("no stride within one registration ends on an aligned address")
+                    .with_limit("the registrar's alignment", self.align)
+                    .with_cure("align the range and the stride")
+            },
+        )
+    }
+
     /// The range to register for `request`, before any merging.
     pub(super) fn round(&self, request: &Request) -> Result<(usize, usize), Error> {
         let out_to = |unit: usize| {

@@ -77,9 +77,9 @@ impl Planner<'_> {
         let (request, mut step) = (self.request, None);
         let mut walk = Overlaps::new(request.addr, request.end());
         while let Some(entry) = self.table.next(&mut walk) {
-            if !request.is_same_memory(entry) {
+            if request.outdates(entry) {
                 self.table.invalidate(self.read, entry);
-            } else if request.fits(entry, self.rules.shortest_piece()) {
+            } else if request.accepts(entry, self.rules.shortest_piece()) {
                 match entry.status.get() {
                     Status::Live if entry.state.try_hold(0) => return Ok(Some(Step::Hit(entry))),
                     Status::Live => {
@@ -133,6 +133,7 @@ impl Planner<'_> {
                 && entry.state.has(KEEP)
                 && entry.state.access() == request.access
                 && request.is_same_memory(entry)
+                && request.may_reach(grown)
                 && request.is_heap() == entry.state.has(HEAP)
                 && (rules.policy == Policy::Persistent || !entry.persistent.get())
                 && grown.1 - grown.0 <= rules.longest_union(range.1 - range.0, shared)

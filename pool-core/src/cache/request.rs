@@ -2,6 +2,7 @@
 
 use core::ptr::NonNull;
 
+use super::device;
 use super::entry::{DEVICE, EntryRef, HEAP, rights};
 use crate::{Access, Error, MemoryKind, Segment};
 
@@ -73,9 +74,22 @@ impl Request {
     #[inline]
     pub(super) fn is_same_memory(&self, entry: EntryRef) -> bool {
         match &self.allocation {
-            Some(it) => entry.state.has(DEVICE) && entry.allocation_id() == it.allocation_id(),
+            Some(it) => entry.state.has(DEVICE) && device::is_unchanged(it, &entry.segment()),
             None => !entry.state.has(DEVICE),
         }
+    }
+
+    /// Whether an overlapping `entry` is known to be of memory that has gone. A newer chunk says
+    /// nothing against an entry that may lie beside it.
+    pub(super) fn outdates(&self, entry: EntryRef) -> bool {
+        let are_chunks =
+            || self.allocation.is_some_and(|it| it.is_chunks()) && entry.segment().is_chunks();
+        !self.is_same_memory(entry) && (entry.covers(self.addr, self.len) || !are_chunks())
+    }
+
+    /// Whether `start..end` stays in the device memory that the driver was asked about, if any.
+    pub(super) fn may_reach(&self, (start, end): (usize, usize)) -> bool {
+        self.allocation.is_none_or(|it| it.addr() <= start && end <= it.addr() + it.len())
     }
 
     /// Whether the range and the rights of `entry` will do.

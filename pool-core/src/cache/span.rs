@@ -68,6 +68,10 @@ impl Span<'_> {
         (self.ptr.addr(), self.len)
     }
 
+    pub(super) fn front(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
     #[inline(always)]
     pub(super) fn is_in_block(&self) -> bool {
         self.block.1 != 0

@@ -5,6 +5,7 @@
 mod budgets;
 mod by_address;
 mod callbacks;
+mod chunks;
 mod faults;
 mod heap;
 mod hits;

@@ -84,3 +84,46 @@ fn a_batch_is_all_or_nothing_whichever_registrar_fails_wherever() {
     }
     assert_eq!(cache.acquire_batch(batch, LOCAL).unwrap().len(), 4);
 }
+
+#[test]
+fn strided_pieces_are_the_longest_that_end_between_blocks() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let (mut served, mut refused) = (0, 0);
+    for _ in 0..500 {
+        let (overlap, align, max_len) = (random.bool(), 1 << random.u32(..7), 1024);
+        let nic = MockRegistrar::new("nic")
+            .with_limits(|l| (l.overlap, l.align, l.max_len) = (overlap, align, max_len));
+        let cache = builder(nic.clone()).page_size(1).build().unwrap();
+        let (start, stride) = (8 * random.usize(..20), 8 * random.usize(1..140));
+        let end = start + random.usize(1..6000);
+        let (mut expected, mut from) = (Some(vec![]), start);
+        while let Some(pieces) = expected.as_mut().filter(|_| from < end) {
+            let fits = |&to: &usize| to.next_multiple_of(align) - from / align * align <= max_len;
+            let may_end = |&to: &usize| to == end || overlap || to.is_multiple_of(align);
+            let ends = (from + stride..end).step_by(stride).chain([end]);
+            match ends.filter(fits).filter(may_end).last() {
+                Some(to) => pieces.push((from, to - std::mem::replace(&mut from, to))),
+                None => expected = None,
+            }
+        }
+        let pieces = cache.acquire_strided(bytes(start, end - start), stride, LOCAL);
+        assert_eq!(pieces.as_ref().ok().map(shape), expected);
+        assert!(pieces.is_ok() || nic.live() == 0);
+        *(if pieces.is_ok() { &mut served } else { &mut refused }) += 1;
+    }
+    assert!(served > 300 && refused > 20, "{served} {refused}");
+}
+
+#[test]
+fn a_stride_that_cannot_be_kept_is_refused() {
+    let gpu = MockRegistrar::new("gpu")
+        .with_limits(|l| (l.overlap, l.align, l.max_len) = (false, PAGE, 4 * PAGE));
+    let cache = builder(gpu.clone()).build().unwrap();
+    let kind = |start, stride| {
+        cache.acquire_strided(bytes(start, 12 * PAGE), stride, LOCAL).unwrap_err().kind()
+    };
+    assert_eq!([kind(0, 0), kind(8, PAGE)], [ErrorKind::InvalidArgument; 2]);
+    assert_eq!(kind(0, 5 * PAGE), ErrorKind::TooLarge);
+    let _in_the_way = hold(&cache, 5, 2);
+    assert_eq!((kind(0, 3 * PAGE), gpu.live()), (ErrorKind::Busy, 1));
+}

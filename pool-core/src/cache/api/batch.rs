@@ -31,6 +31,33 @@ impl<K> Cache<K> {
         self.acquire_batch([memory], access)
     }
 
+    /// Like [`acquire_pieces`](Self::acquire_pieces), for an array of blocks of `stride` bytes: each
+    /// piece ends between two blocks, so no block crosses two registrations. There are as few as the
+    /// registrar's largest size allows.
+    ///
+    /// If the registrar cannot overlap, pieces meet on its alignment. It is `InvalidArgument` if no
+    /// block ends on that, and `Busy` if a part of the range is held in other pieces.
+    pub fn acquire_strided<'a>(
+        &'a self,
+        memory: impl Into<Span<'a>>,
+        stride: usize,
+        access: Access,
+    ) -> Result<Guards<'a, K>, Error> {
+        let (span, mut spans) = (memory.into(), TableVec::new(self.shared.tables()));
+        self.shared.admit(span.ptr.addr(), span.len)?;
+        if stride == 0 {
+            return Err(Error::invalid("the stride is zero"));
+        }
+        let (rules, mut rest) = (self.shared.rules(), Some(span));
+        while let Some(span) = rest {
+            let front = rules.strided_front(span.ptr.addr(), span.len, stride)?;
+            self.reserve(&mut spans, 1)?;
+            spans.push_within_capacity(span.front(front));
+            rest = span.slice(front..).filter(|rest| rest.len > 0);
+        }
+        self.acquire_spans(&spans, access, Purpose::Whole)
+    }
+
     /// The [pieces](Self::acquire_pieces) of every range, in order, or an error and none. After an
     /// error, what the call registered has been deregistered, unless another guard holds it. Idle
     /// registrations that made room for it do not come back.

@@ -16,9 +16,10 @@ use super::state::{State, Status};
 use crate::range_index::{Node, Record};
 use crate::registrar::erased::{AnyRegistrar, Erased, KeyPtr, KeyType};
 use crate::registrar::{Limits, Progress};
+use crate::segment::Exporter;
 use crate::sync::atomic::AtomicUsize;
 use crate::tables::{RawBox, TableBox, exhausted};
-use crate::{Error, Registrar, Segment, SideTables};
+use crate::{Error, ErrorKind, Registrar, Segment, SideTables};
 
 pub(crate) type Link = Cell<Option<EntryRef>>;
 
@@ -250,13 +251,36 @@ impl Keys {
         entry.key_ptr(self.key_type.layout.align())
     }
 
-    pub(crate) fn register(&self, entry: EntryRef) -> Result<(), Error> {
+    /// Registers through a dma-buf if `exporter` makes one. A device that cannot take that may still
+    /// reach the memory by its address, through a peer-memory driver.
+    pub(crate) fn register(
+        &self,
+        entry: EntryRef,
+        exporter: Option<Exporter>,
+    ) -> Result<(), Error> {
+        let (segment, mut exported) = (entry.segment(), None);
+        if let Some(export) = exporter {
+            export(&segment, &mut |buf| {
+                exported = Some(self.register_as(entry, &segment.with_dma_buf(buf)));
+            });
+        }
+        match exported {
+            Some(Err(error)) if !error.registration_left() => {
+                let is_short = error.kind() == ErrorKind::Exhausted;
+                let tells_more = |plain: &Error| plain.registration_left() || !is_short;
+                let plain = self.register_as(entry, &segment);
+                plain.map_err(|plain| if tells_more(&plain) { plain } else { error })
+            }
+            Some(result) => result,
+            None => self.register_as(entry, &segment),
+        }
+    }
+
+    fn register_as(&self, entry: EntryRef, segment: &Segment) -> Result<(), Error> {
         assert!(entry.key.get() == Key::None);
         // SAFETY: the cache's builder takes the promise about remote access, and local access does
         // nothing until unsafe code posts work. There is no key yet, so no one is reading one.
-        unsafe {
-            self.registrar.register(&entry.segment(), entry.state.access(), None, self.key(entry))
-        }?;
+        unsafe { self.registrar.register(segment, entry.state.access(), None, self.key(entry)) }?;
         entry.progress.take();
         entry.key.set(Key::Registered);
         Ok(())

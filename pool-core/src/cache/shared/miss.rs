@@ -3,6 +3,7 @@
 use core::cell::Cell;
 
 use super::{Lock, SharedCache};
+use crate::cache::device;
 use crate::cache::entry::{Chunk, EntryRef, Overlaps, Status};
 use crate::cache::monitor::Watched;
 use crate::cache::options::Policy;
@@ -58,19 +59,13 @@ impl SharedCache {
     ) -> Result<Request, Error> {
         let block = span.block().filter(|_| self.heap_flag != 0);
         let allocation = match &self.backends.find_allocation {
-            Some(find) if block.is_none() => self.enter().and_then(|_call| find(span.ptr))?,
+            Some(find) if block.is_none() => {
+                self.enter().and_then(|_call| device::holding(&**find, span.ptr, span.len))?
+            }
             _ => None,
         };
         // A block whose address is exposed cannot be optimised away, and nor can its free.
         let (addr, len) = (span.ptr.expose_provenance(), span.len);
-        if let Some(allocation) = &allocation {
-            let offset = addr.checked_sub(allocation.addr());
-            if offset.and_then(|offset| allocation.slice(offset, len)).is_none() {
-                return Err(Error::invalid("the range runs out of its device allocation")
-                    .with_request(len)
-                    .with_limit("the allocation", allocation.len()));
-            }
-        }
         let is_unsure = allocation.is_none() && block.is_none() && !self.catch_up(is_caught_up);
         Ok(Request { addr, len, access, allocation, block, purpose, is_pooled: false, is_unsure })
     }
@@ -176,7 +171,7 @@ impl SharedCache {
                     return Ok((self.run_deregisters_holding(lock, hold), false));
                 }
                 Ok(Step::Register(entry, is_merged)) => {
-                    match self.register(&call, lock, entry, is_lapsed) {
+                    match self.register(&call, lock, (entry, request), is_lapsed) {
                         Ok(None) => {}
                         Ok(Some(by_address)) => {
                             let mut lock = self.lock();
@@ -275,7 +270,7 @@ impl SharedCache {
         &self,
         call: &Call<'_>,
         lock: Lock<'_>,
-        entry: EntryRef,
+        (entry, request): (EntryRef, &Request),
         is_lapsed: impl Fn() -> bool,
     ) -> Result<Option<bool>, Error> {
         let (keys, start, len) = (&self.backends.keys, entry.start(), entry.len());
@@ -297,7 +292,7 @@ impl SharedCache {
             }
             event!(debug, "cache: registering {len} bytes at {start:#x}");
             stage.set(Stage::Trying);
-            keys.register(entry)?;
+            keys.register(entry, request.allocation.and_then(|it| it.exporter()))?;
             stage.set(Stage::Registered);
             self.join_neighbours(misses);
             // Asked each time, and afterwards, since a run-time list can gain such a member.

@@ -9,6 +9,7 @@ mod phases;
 mod room;
 mod upkeep;
 
+use super::device::FindAllocation;
 use super::entry::{BY_ADDRESS, EntryRef, HEAP, Keys, Overlaps, Status, rights};
 use super::monitor::{ForkGuard, Watcher};
 use super::options::{Options, Rules};
@@ -25,9 +26,7 @@ use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::sync::{Mutex, MutexGuard};
 use crate::tables::TableBox;
 use crate::unwind::guarded;
-use crate::{Access, Error, ErrorKind, Segment, SideTables};
-
-pub(super) type FindAllocation = dyn Fn(*const u8) -> Result<Option<Segment>, Error> + Send + Sync;
+use crate::{Access, Error, ErrorKind, SideTables};
 
 /// The caller's code, which may fail, panic or call back.
 pub(super) struct Backends {

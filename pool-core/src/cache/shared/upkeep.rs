@@ -1,7 +1,9 @@
 //! What a caller can ask of the registrations that are there: keep, give up, flush and count them.
 
 use super::{Lock, SharedCache};
+use crate::cache::device;
 use crate::cache::entry::{BY_ADDRESS, DEVICE, EntryRef, LIVE, Overlaps, Status};
+use crate::cache::options::Rules;
 use crate::cache::read_side::Hold;
 use crate::cache::reentry::Call;
 use crate::cache::stats::CacheStats;
@@ -67,8 +69,9 @@ impl SharedCache {
         let find = self.backends.find_allocation.as_deref().filter(|_| entry.state.has(DEVICE));
         self.backends.keys.is_behind(entry)
             || find.is_some_and(|find| {
-                let now = find(entry.segment().as_ptr()).ok().flatten();
-                now.is_none_or(|now| now.allocation_id() != entry.allocation_id())
+                let was = entry.segment();
+                let now = device::holding(find, was.as_ptr(), was.len()).ok().flatten();
+                now.is_none_or(|now| !device::is_unchanged(&now, &was))
             })
     }
 
@@ -109,6 +112,10 @@ impl SharedCache {
             side_table_bytes: stats.side_table_bytes + records,
             ..stats
         }
+    }
+
+    pub(crate) fn rules(&self) -> Rules {
+        self.locked.lock().rules
     }
 
     pub(crate) fn monitor_error(&self) -> Option<Error> {

@@ -7,6 +7,7 @@ mod check;
 use core::mem;
 
 use super::ages::Ages;
+use super::device;
 use super::entry::{BY_ADDRESS, ByAddress, Chunk, EntryRef, HEAP, KEEP, LIVE, List};
 use super::entry::{Overlaps, Status, Store};
 use super::options::Policy;
@@ -194,7 +195,7 @@ impl Table {
         self.each_live(Overlaps::new(entry.start(), entry.end()), |table, old| {
             if entry.covers(old.start(), old.len())
                 && entry.state.access().contains(old.state.access())
-                && entry.allocation_id() == old.allocation_id()
+                && device::is_unchanged(&old.segment(), &entry.segment())
                 && entry.persistent.get() >= old.persistent.get()
                 && entry.state.has(HEAP) >= old.state.has(HEAP)
             {
