@@ -3,10 +3,13 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::ptr::{self, NonNull};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::{mem, ptr};
 
-use pinpool_core::{Error, ErrorKind, MemoryKind, Segment};
+use pinpool_core::{Error, ErrorKind};
 
 use crate::driver::{Driver, error};
 use crate::sys::*;
@@ -22,6 +25,8 @@ struct Inner {
     raw: CUcontext,
     device: CUdevice,
     is_retained: bool,
+    are_copies_synchronous: AtomicBool,
+    owner: Option<AssertUnwindSafe<Box<dyn Send + Sync>>>,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -31,9 +36,14 @@ unsafe impl Sync for Inner {}
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.is_retained && !self.driver.is_inherited() {
+        if self.driver.is_inherited() {
+            // Its drop would call the driver.
+            mem::forget(self.owner.take());
+        } else if self.is_retained {
             // SAFETY: `primary` retained it.
-            unsafe { (self.driver.api.cuDevicePrimaryCtxRelease_v2)(self.device) };
+            self.driver
+                .api
+                .relaxed(|api| unsafe { (api.cuDevicePrimaryCtxRelease_v2)(self.device) });
         }
     }
 }
@@ -69,9 +79,18 @@ impl Context {
         let driver = Driver::get()?;
         let (device, mut raw) = (driver.device(ordinal)?, ptr::null_mut());
         // SAFETY: `raw` is writable.
-        let code = unsafe { (driver.api.cuDevicePrimaryCtxRetain)(&mut raw, device) };
+        let code =
+            driver.api.relaxed(|api| unsafe { (api.cuDevicePrimaryCtxRetain)(&mut raw, device) });
         driver.api.check("cannot retain the primary context", code)?;
-        Ok(Self(Arc::new(Inner { driver, raw, device, is_retained: true })))
+        let (are_copies_synchronous, owner) = Default::default();
+        Ok(Self(Arc::new(Inner {
+            driver,
+            raw,
+            device,
+            is_retained: true,
+            are_copies_synchronous,
+            owner,
+        })))
     }
 
     /// Borrows the caller's `CUcontext`, from any binding. A null one is an error.
@@ -81,6 +100,20 @@ impl Context {
     /// The context is not destroyed until every clone of the result, and everything made from it,
     /// is gone.
     pub unsafe fn from_raw(context: *mut c_void) -> Result<Self, Error> {
+        // SAFETY: the caller keeps the context for as long as an owner would.
+        unsafe { Self::from_raw_with_owner(context, ()) }
+    }
+
+    /// [`from_raw`](Self::from_raw), and keeps `owner` until the last registration, segment and event
+    /// is gone. So the order of your drops does not matter. A forked child never drops it.
+    ///
+    /// # Safety
+    ///
+    /// The context is not destroyed while `owner` lives.
+    pub unsafe fn from_raw_with_owner(
+        context: *mut c_void,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         if context.is_null() {
             return Err(error(ErrorKind::InvalidArgument, "the context is null"));
         }
@@ -90,7 +123,14 @@ impl Context {
             .api
             // SAFETY: `device` is writable.
             .check("cannot find the GPU", unsafe { (driver.api.cuCtxGetDevice)(&mut device) })?;
-        Ok(Self(Arc::new(Inner { driver, raw: context, device, is_retained: false })))
+        Ok(Self(Arc::new(Inner {
+            driver,
+            raw: context,
+            device,
+            is_retained: false,
+            are_copies_synchronous: AtomicBool::new(false),
+            owner: Some(AssertUnwindSafe(Box::new(owner))),
+        })))
     }
 
     /// The `CUcontext`.
@@ -105,57 +145,32 @@ impl Context {
         Ok(work())
     }
 
-    /// The whole CUDA allocation that holds `ptr`, with its kind and its buffer id, or `None` for
-    /// memory that CUDA does not know. Pinned host memory is [`MemoryKind::DriverHost`], whoever
-    /// pinned it. Managed memory is an error, as its pages move. This calls the driver.
-    pub fn allocation(&self, ptr: *const u8) -> Result<Option<Segment>, Error> {
-        let (mut kind, mut managed, mut id, mut start, mut len) =
-            (0_u32, 0_u32, 0_u64, 0_usize, 0_usize);
-        let mut which = [
-            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            CU_POINTER_ATTRIBUTE_IS_MANAGED,
-            CU_POINTER_ATTRIBUTE_BUFFER_ID,
-            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-        ];
-        let mut values: [*mut c_void; 5] = [
-            (&raw mut kind).cast(),
-            (&raw mut managed).cast(),
-            (&raw mut id).cast(),
-            (&raw mut start).cast(),
-            (&raw mut len).cast(),
-        ];
-        // SAFETY: each value is as large as its attribute.
-        self.call("cannot look up a pointer", |api| unsafe {
-            (api.cuPointerGetAttributes)(5, which.as_mut_ptr(), values.as_mut_ptr(), ptr.addr())
-        })?;
-        let kind = match kind {
-            _ if managed != 0 => {
-                return Err(error(ErrorKind::Unsupported, "managed memory cannot be registered"));
-            }
-            CU_MEMORYTYPE_DEVICE => MemoryKind::Device,
-            CU_MEMORYTYPE_HOST => MemoryKind::DriverHost,
-            _ => return Ok(None),
-        };
-        let start = NonNull::new(ptr.cast_mut().with_addr(start));
-        Ok(start.map(|start| Segment::new(start, len).with_kind(kind).with_allocation_id(id)))
+    /// Makes every synchronous copy in this context wait for its bytes to land. A driver before 12.1
+    /// cannot.
+    pub(crate) fn synchronize_all_copies(&self) {
+        if !self.0.are_copies_synchronous.load(Acquire) {
+            let mut flags = 0;
+            // SAFETY: `flags` is writable.
+            let _ = self.call("", |api| unsafe {
+                match (api.cuCtxGetFlags)(&mut flags) {
+                    CUDA_SUCCESS if flags & CU_CTX_SYNC_MEMOPS == 0 => {
+                        (api.cuCtxSetFlags)(flags | CU_CTX_SYNC_MEMOPS)
+                    }
+                    code => code,
+                }
+            });
+            self.0.are_copies_synchronous.store(true, Release);
+        }
     }
 
-    /// [`allocation`](Self::allocation) for device memory alone, as a cache needs it:
-    /// `.device_memory(move |ptr| context.device_allocation(ptr))`. Host memory is left to the
-    /// cache's own way of watching, since CUDA gives a buffer id to what the cache itself pins.
-    pub fn device_allocation(&self, ptr: *const u8) -> Result<Option<Segment>, Error> {
-        Ok(self.allocation(ptr)?.filter(|whole| whole.kind() == MemoryKind::Device))
-    }
-
-    /// Makes one call of the driver in this context.
+    /// Makes one call of the driver in this context, which leaves any capture of a graph alone.
     pub(crate) fn call(
         &self,
         what: &'static str,
         call: impl FnOnce(&Api) -> CUresult,
     ) -> Result<(), Error> {
         let api = &self.0.driver.api;
-        api.check(what, self.enter(|| call(api))?)
+        api.check(what, self.enter(|| api.relaxed(call))?)
     }
 
     /// [`call`](Self::call) for giving something back, which is done already in a forked child, or

@@ -73,6 +73,20 @@ impl Driver {
 }
 
 impl Api {
+    /// Makes `call` in the relaxed capture mode. In the default one, many calls fail while any
+    /// thread captures a graph, and spoil its capture too.
+    pub(crate) fn relaxed<T>(&self, call: impl FnOnce(&Self) -> T) -> T {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is a valid mode, and writable.
+        let mut exchange = || unsafe { (self.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        let is_exchanged = exchange() == CUDA_SUCCESS;
+        let result = call(self);
+        if is_exchanged {
+            exchange();
+        }
+        result
+    }
+
     #[inline]
     pub(crate) fn check(&self, what: &'static str, code: CUresult) -> Result<(), Error> {
         if code == CUDA_SUCCESS { Ok(()) } else { Err(self.explain(what, code)) }
@@ -91,6 +105,10 @@ impl Api {
                 NotFound,
                 "this libcuda is the toolkit's stub: take its folder out of LD_LIBRARY_PATH",
             ),
+            CUDA_ERROR_DEVICE_UNAVAILABLE => (
+                Busy,
+                "another process has the GPU to itself, or its compute mode forbids it: see `nvidia-smi`",
+            ),
             CUDA_ERROR_NO_DEVICE => (NotFound, "no GPU is visible: check CUDA_VISIBLE_DEVICES"),
             CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => {
                 (AlreadyExists, "someone else has pinned some of it, and it is theirs to unpin")
@@ -100,6 +118,13 @@ impl Api {
             CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
                 (Incompatible, "make libcuda and the kernel module the same version")
             }
+            CUDA_ERROR_SYSTEM_NOT_READY => {
+                (WrongState, "start NVIDIA's fabric manager, in the driver's own version")
+            }
+            CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => (
+                Incompatible,
+                "this GPU cannot use the cuda-compat libcuda: remove it, or upgrade the kernel module",
+            ),
             _ => (Backend, ""),
         };
         let error = error(kind, what).with_code(code as i32).with_cure(cure);
@@ -126,6 +151,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// The nearest NUMA node, if the driver knows one.
     pub numa_node: Option<u32>,
+    /// Whether it can export its memory as a dma-buf. If not, a NIC needs a peer-memory driver.
+    pub dma_buf: bool,
 }
 
 /// Lists the GPUs. With no driver or no GPU, the error says which.
@@ -147,7 +174,9 @@ pub fn devices() -> Result<Vec<DeviceInfo>, Error> {
         driver.api.check("cannot name the GPU", code)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
         let node = driver.attribute(device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
-        Ok(DeviceInfo { ordinal, name, numa_node: node.and_then(|node| node.try_into().ok()) })
+        let numa_node = node.and_then(|node| node.try_into().ok());
+        let dma_buf = driver.attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) > Some(0);
+        Ok(DeviceInfo { ordinal, name, numa_node, dma_buf })
     };
     (0..driver.count()?).map(describe).collect()
 }

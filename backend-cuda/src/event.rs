@@ -29,10 +29,20 @@ unsafe impl Sync for Event {}
 impl Event {
     /// An event that completes once the work now in `stream` has. It does not wait for the GPU.
     ///
+    /// A stream that is being captured does its work only when the graph is launched, so it is refused
+    /// with [`WrongState`](ErrorKind::WrongState), and its capture goes on.
+    ///
     /// # Safety
     ///
     /// `stream` is a live `CUstream` of `context`, or null for its default stream.
     pub unsafe fn record(context: &Context, stream: *mut c_void) -> Result<Self, Error> {
+        let (api, mut status) = (&context.driver().api, CU_STREAM_CAPTURE_STATUS_NONE);
+        // SAFETY: the stream is live, and `status` is writable.
+        let code = context.enter(|| unsafe { (api.cuStreamIsCapturing)(stream, &mut status) })?;
+        if status != CU_STREAM_CAPTURE_STATUS_NONE || code == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+            return Err(error(ErrorKind::WrongState, "the stream is being captured in a graph")
+                .with_cure("keep the buffer while the graph lives, or record after its launch"));
+        }
         let (mut raw, flags) = (ptr::null_mut(), CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
         // SAFETY: `raw` is writable.
         context.call("cannot create an event", |api| unsafe {
@@ -61,7 +71,7 @@ impl Event {
     pub fn query(&self) -> Result<bool, Error> {
         let api = &self.context.driver().api;
         // SAFETY: the event is live.
-        match self.context.enter(|| unsafe { (api.cuEventQuery)(self.raw) })? {
+        match self.context.enter(|| api.relaxed(|api| unsafe { (api.cuEventQuery)(self.raw) }))? {
             CUDA_ERROR_NOT_READY => Ok(false),
             code => api.check("cannot query an event", code).map(|()| true),
         }

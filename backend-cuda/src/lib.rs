@@ -29,7 +29,10 @@
 //! ```
 #![deny(unsafe_code)]
 
+mod allocation;
+mod chunks;
 mod context;
+mod direct;
 mod driver;
 mod event;
 mod host;

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr;
 
 use pinpool_core::source::BufferSource;
@@ -10,6 +10,7 @@ use pinpool_core::{Device, DmaBuf, Error, ErrorKind, Host, MemoryKind, Segment, 
 use pinpool_os::page_size;
 
 use crate::Context;
+use crate::direct::{self, require_dma_buf};
 use crate::driver::error;
 use crate::sys::*;
 
@@ -31,6 +32,8 @@ impl HostSource {
 }
 
 /// Gives a GPU's own memory. Its buffers have an address, and cannot be dereferenced.
+///
+/// The driver waits for running kernels before it frees memory, and so does whatever releases a segment.
 #[derive(Clone, Debug)]
 pub struct DeviceSource(Heap);
 
@@ -117,7 +120,11 @@ impl Heap {
     fn describe(&self, base: usize, start: usize, len: usize) -> Result<Segment, Error> {
         let segment = inside(&self.context, self.kind, start, len)?;
         let segment = segment.with_page_size(self.page_size()).with_tag(base);
-        if self.dma_buf { export(&self.context, segment) } else { Ok(segment) }
+        if !self.dma_buf {
+            return Ok(segment);
+        }
+        let fd = direct::export(&self.context, start, len)?.into_raw_fd();
+        Ok(segment.with_dma_buf(DmaBuf { fd, offset: 0 }))
     }
 
     fn allocate(&self, len: usize) -> Result<usize, Error> {
@@ -171,48 +178,18 @@ impl Heap {
 fn inside(context: &Context, kind: MemoryKind, start: usize, len: usize) -> Result<Segment, Error> {
     let whole = context.allocation(ptr::with_exposed_provenance(start))?;
     let whole = whole.filter(|whole| whole.kind() == kind && len > 0);
+    let join =
+        |whole: Segment| whole.join_chunks(start.saturating_add(len), |at| context.allocation(at));
+    let whole = whole.map(join).transpose()?;
     let segment = whole.and_then(|whole| whole.slice(start.checked_sub(whole.addr())?, len));
     let segment = segment.ok_or_else(|| {
         let what = "the range is empty, or is not inside one allocation of the right kind";
         error(ErrorKind::InvalidArgument, what).with_request(len)
     })?;
     if kind == MemoryKind::Device {
-        // Otherwise a "synchronous" copy may return before a NIC can see its bytes. Memory made
-        // by `cuMemMap` refuses the attribute, and is usable all the same.
-        // SAFETY: the attribute is a boolean.
-        let _ = context.call("", |api| unsafe {
-            (api.cuPointerSetAttribute)(
-                ptr::from_ref(&1_u32).cast(),
-                CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-                start,
-            )
-        });
+        direct::synchronize_copies(context, start);
     }
     Ok(segment)
-}
-
-fn require_dma_buf(context: &Context) -> Result<(), Error> {
-    context
-        .require(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, "this GPU cannot export a dma-buf")
-        .map_err(|error| {
-            error.with_cure("use NVIDIA's open kernel modules, or a peer-memory driver")
-        })
-}
-
-/// Adds a new dma-buf to `segment`. The caller owns the descriptor.
-fn export(context: &Context, segment: Segment) -> Result<Segment, Error> {
-    let (mut fd, kind) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
-    // SAFETY: this type of handle is an `int`.
-    context.call("cannot export a dma-buf", |api| unsafe {
-        (api.cuMemGetHandleForAddressRange)(
-            (&raw mut fd).cast(),
-            segment.addr(),
-            segment.len(),
-            kind,
-            0,
-        )
-    })?;
-    Ok(segment.with_dma_buf(DmaBuf { fd, offset: 0 }))
 }
 
 /// Gives device memory that the caller already has, as one segment, and never frees it.
@@ -226,7 +203,7 @@ pub struct BorrowedSource {
 
 impl BorrowedSource {
     /// A source over the `len` bytes at the `CUdeviceptr` `ptr`. It is an error unless they lie
-    /// inside one allocation of device memory. This calls the driver.
+    /// inside one allocation of device memory, or in chunks that are mapped side by side. This calls the driver.
     ///
     /// # Safety
     ///
@@ -247,9 +224,8 @@ impl BorrowedSource {
                 .with_limit("the page size", page_size()));
         }
         if self.dma_buf.is_none() {
-            let exported = export(&self.context, self.whole)?.dma_buf();
-            // SAFETY: the descriptor is new.
-            self.dma_buf = exported.map(|buf| unsafe { OwnedFd::from_raw_fd(buf.fd) });
+            self.dma_buf =
+                Some(direct::export(&self.context, self.whole.addr(), self.whole.len())?);
         }
         Ok(self)
     }

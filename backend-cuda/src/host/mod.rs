@@ -15,6 +15,11 @@ use crate::Context;
 use crate::driver::error;
 use crate::sys::*;
 
+/// The driver's list of a pin's pages must fit one allocation of the kernel, which fails at 512 GiB.
+const LARGEST_PIN: u64 = (512 << 30) - (2 << 20);
+/// The driver aligns what it allocates at least this well.
+const GRANULE: usize = 256;
+
 /// Pins host memory, so that copies to and from a GPU are fast and asynchronous, and kernels can
 /// address it. Its key is a [`CudaKey`].
 ///
@@ -24,7 +29,8 @@ use crate::sys::*;
 /// that has since been unmapped. Any other overlap is an error, and a range that someone else
 /// pinned is never unpinned.
 ///
-/// Memory that CUDA allocated needs no pin, and just gets a key.
+/// Memory that CUDA allocated needs no pin, and just gets a key. For a cache, so does memory that the
+/// program has pinned itself. One pin is less than 512 GiB.
 ///
 /// All `CudaHost`s share one lock, and allocate under it. So if the global allocator is a pool
 /// registered with one, no other pool or cache in the process may use one.
@@ -73,6 +79,11 @@ impl CudaHost {
             return Err(error(ErrorKind::InvalidArgument, "the range is not whole pages")
                 .with_limit("the page size", page_size()));
         }
+        if segment.len() as u64 > LARGEST_PIN {
+            return Err(error(ErrorKind::TooLarge, "one pin cannot hold the range")
+                .with_limit("the largest pin", LARGEST_PIN as usize)
+                .with_cure("pin it in pieces, with a cache's `acquire_strided`"));
+        }
         // Only the GPU's rights count here, and it writes on this process's behalf.
         let writable = access.intersects(!Access::REMOTE_READ);
         let flags = self.flags & !if writable { CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
@@ -91,7 +102,35 @@ impl CudaHost {
         };
         let Err(error) = hold_all() else { return Ok(CudaKey::pinned(pieces)) };
         let stuck = pieces.iter().filter(|piece| pins.let_go(piece.addr).is_err()).count();
-        Err(if stuck == 0 { error } else { error.with_registration_left() })
+        if stuck > 0 {
+            return Err(error.with_registration_left());
+        }
+        // A pool's segment may outlast a pin that someone else made. A cache's lasts while it is in use.
+        let may_rely = segment.is_cached() || error.kind() != ErrorKind::AlreadyExists;
+        if may_rely
+            && !pins.overlap(segment)
+            && let Some(whole) = self.already_pinned(segment)
+        {
+            return Ok(CudaKey::unpinned(whole));
+        }
+        Err(error)
+    }
+
+    /// The segment as a piece, if all its pages belong to one pinned allocation. That may start
+    /// anywhere in the first page.
+    fn already_pinned(&self, segment: &Segment) -> Option<Piece> {
+        let (addr, len) = (segment.addr(), segment.len());
+        let mut offsets = [page_size() - 1].into_iter().chain((0..page_size()).step_by(GRANULE));
+        let offset = offsets.find(|&offset| {
+            let found = self.context.allocation(segment.as_ptr().wrapping_add(offset));
+            found.ok().flatten().is_some_and(|found| {
+                found.kind() == MemoryKind::DriverHost
+                    && (found.addr() + found.len()).next_multiple_of(page_size()) >= addr + len
+            })
+        })?;
+        // It is pinned whether or not its owner had it mapped.
+        let mapped = self.mapping(segment.as_ptr().wrapping_add(offset)).ok().flatten();
+        Some(Piece { addr, len, device_ptr: mapped.map(|at| at - offset as u64) })
     }
 }
 
@@ -111,8 +150,8 @@ impl CudaHostBuilder {
         self.flag(CU_MEMHOSTREGISTER_DEVICEMAP, on)
     }
 
-    /// Whether a range with no right to write is pinned read-only, as a read-only mapping must be.
-    /// Off by default.
+    /// Whether a range with no right to write may be pinned read-only, as a read-only mapping must
+    /// be. Memory that can be written is still pinned for writing. Off by default.
     pub fn read_only(self, on: bool) -> Self {
         self.flag(CU_MEMHOSTREGISTER_READ_ONLY, on)
     }
@@ -139,6 +178,7 @@ impl Registrar for CudaHost {
     fn limits(&self) -> Limits {
         let mut limits = Limits::default();
         (limits.align, limits.overlap, limits.by_address) = (page_size(), false, true);
+        limits.max_len = LARGEST_PIN.try_into().unwrap_or(usize::MAX);
         // The driver pins for every context alike, and outside the memlock limit.
         limits.allowances = Allowances::named("cuda");
         limits

@@ -49,6 +49,11 @@ impl Pins {
         (addr < pin.end).then_some((start, pin))
     }
 
+    pub(super) fn overlap(&self, segment: &Segment) -> bool {
+        let last = self.0.range(..segment.addr() + segment.len()).next_back();
+        last.is_some_and(|(_, pin)| pin.end > segment.addr())
+    }
+
     /// Takes a share in the pin at `ptr`, or makes one that reaches to the next. Returns how many
     /// of the bytes from `ptr` to `end` it covers.
     ///
@@ -77,9 +82,20 @@ impl Pins {
             return Ok(pin.end.min(end) - start);
         }
         let end = self.0.range(start..end).next().map_or(end, |(&next, _)| next);
-        // SAFETY: the bytes are in `segment`, which a GPU may use, and none of them is pinned yet.
-        context.call("cannot pin memory", |api| unsafe {
-            (api.cuMemHostRegister_v2)(ptr.cast(), end - start, flags)
+        // SAFETY: the bytes are in `segment`, which a GPU may use, and we have pinned none of them.
+        let pin = |flags| {
+            context
+                .call("cannot pin memory", |api| unsafe {
+                    (api.cuMemHostRegister_v2)(ptr.cast(), end - start, flags)
+                })
+                .map(|()| flags)
+        };
+        // A read-only pin can take a page that the next write replaces, such as the shared zero page.
+        let writable = flags & !CU_MEMHOSTREGISTER_READ_ONLY;
+        let flags = pin(writable).or_else(|error| match error.kind() {
+            ErrorKind::Exhausted | ErrorKind::AlreadyExists => Err(error),
+            _ if writable == flags => Err(error),
+            _ => pin(flags),
         })?;
         self.0.insert(start, Pin { end, holders: 1, flags, identity, context: context.clone() });
         Ok(end - start)

@@ -51,7 +51,8 @@ fn declarations_match_the_header() {
         ($($name:ident)*) => { [$(format!("sizeof({}) == {}", stringify!($name), size_of::<$name>())),*] };
     }
     let sizes = sizes!(CUresult CUdevice CUdeviceptr CUcontext CUevent CUstream
-        CUdevice_attribute CUpointer_attribute CUmemRangeHandleType);
+        CUdevice_attribute CUpointer_attribute CUmemRangeHandleType CUstreamCaptureMode
+        CUstreamCaptureStatus);
     let constants = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}"));
     let functions = FUNCTIONS.iter().map(|(name, arguments)| signature(name, arguments));
     let output = compile(constants.chain(functions).chain(sizes));

@@ -1,12 +1,14 @@
 //! Contexts: the caller's own, other threads, and forked children.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 use std::{panic, ptr, thread};
 
-use pinpool_core::{Access, ErrorKind, Fence, Registrar, Source};
+use pinpool_core::testing::MockSource;
+use pinpool_core::{Access, ErrorKind, Fence, Pool, Registrar, Source};
 use pinpool_cuda::{Context, CudaHost, DeviceSource, Event, HostSource};
 
-use crate::rig::{Pages, Rig, current, driver};
+use crate::rig::{Pages, Rig, current, driver, on_gpu};
 
 /// Does one of everything in `context`, and checks after each that `expected` is current.
 fn exercise(context: &Context, expected: *mut c_void) {
@@ -42,6 +44,28 @@ fn any_thread_may_call_and_keeps_its_current_context() {
 }
 
 #[test]
+fn an_owner_is_dropped_after_the_last_registration() {
+    struct Owner(usize, Arc<()>);
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            assert_eq!(driver!(cuCtxDestroy_v2(self.0 => usize)), 0);
+        }
+    }
+    let (_rig, alive, mut raw) = (Rig::new(), Arc::new(()), ptr::null_mut());
+    assert_eq!(driver!(cuCtxCreate_v2(&mut raw => *mut *mut c_void, 0 => u32, 0 => i32)), 0);
+    assert_eq!(driver!(cuCtxPopCurrent_v2(&mut raw => *mut *mut c_void)), 0);
+    let owner = Owner(raw.expose_provenance(), alive.clone());
+    assert_eq!(Arc::strong_count(&owner.1), 2);
+    let context = unsafe { Context::from_raw_with_owner(raw, owner) }.unwrap();
+    let pool = Pool::builder(MockSource::new()).register(CudaHost::new(&context)).build().unwrap();
+    let buffer = pool.alloc(100).unwrap();
+    drop((context, pool));
+    assert_eq!(Arc::strong_count(&alive), 2);
+    drop(buffer);
+    assert_eq!(Arc::strong_count(&alive), 1);
+}
+
+#[test]
 fn a_panic_leaves_the_context() {
     let rig = Rig::new();
     assert_eq!(rig.gpu.enter(current), Ok(rig.gpu.as_raw()));
@@ -64,8 +88,8 @@ fn null_handles_are_errors() {
 /// The fake aborts a child that calls it.
 #[test]
 fn a_forked_child_drops_everything_without_calling_the_driver() {
-    let Some(rig) = Rig::fake() else { return };
-    let context = Context::primary(1).unwrap();
+    let rig = Rig::new();
+    let context = Context::primary(u32::from(!on_gpu())).unwrap();
     let (pages, host, source) = (Pages::new(2), CudaHost::new(&context), HostSource::new(&context));
     let (range, segment) = (pages.range(0..1), source.acquire(1, 1).unwrap());
     let key = unsafe { host.register(&range, Access::default()) }.unwrap();

@@ -1,5 +1,6 @@
 //! What a program is told when there is no driver, only the stub, or no GPU.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, thread};
@@ -37,11 +38,11 @@ fn assert_not_found(code: Option<i32>, words: &str) {
 
 #[test]
 fn no_driver_is_an_error_and_one_installed_later_is_found() {
+    if env::var_os("CUDA_TEST_INSTALLED_DRIVER").is_some() || Path::new("/dev/nvidiactl").exists() {
+        return eprintln!("skipped: this machine has a driver");
+    }
     if !in_fresh_process(&[]) {
         return;
-    }
-    if unsafe { libloading::Library::new("libcuda.so.1") }.is_ok() {
-        return eprintln!("skipped: this machine has a driver");
     }
     assert_not_found(None, "install NVIDIA's driver");
     LazyLock::force(&DRIVER);
@@ -68,6 +69,21 @@ fn no_gpu_is_an_error() {
 }
 
 #[test]
+fn a_driver_that_does_not_start_has_a_cure_of_its_own() {
+    let cures = [("46", "compute mode"), ("802", "fabric manager"), ("804", "cuda-compat")];
+    if let Ok(code) = env::var("FAKE_CUDA_INIT") {
+        LazyLock::force(&DRIVER);
+        let error = devices().unwrap_err();
+        let cure = cures.iter().find(|cure| cure.0 == code).unwrap().1;
+        assert!(error.kind() != ErrorKind::NotFound && error.to_string().contains(cure), "{error}");
+    } else if let Some(_rig) = Rig::fake() {
+        for (code, _) in cures {
+            in_fresh_process(&[("FAKE_CUDA_INIT", code)]);
+        }
+    }
+}
+
+#[test]
 fn an_ordinal_past_the_last_gpu_names_their_number() {
     let _rig = Rig::new();
     let count = devices().unwrap().len() as u32;
@@ -81,7 +97,7 @@ fn an_ordinal_past_the_last_gpu_names_their_number() {
 fn gpus_are_listed_with_their_nodes() {
     let Some(_rig) = Rig::fake() else { return };
     let listed: Vec<_> =
-        devices().unwrap().into_iter().map(|gpu| (gpu.name, gpu.numa_node)).collect();
-    assert_eq!(listed, [("Fake GPU 0".into(), Some(1)), ("Fake GPU 1".into(), None)]);
+        devices().unwrap().into_iter().map(|gpu| (gpu.name, gpu.numa_node, gpu.dma_buf)).collect();
+    assert_eq!(listed, [("Fake GPU 0".into(), Some(1), true), ("Fake GPU 1".into(), None, false)]);
     assert_eq!(driver_version(), Ok(13020));
 }

@@ -7,7 +7,7 @@ use pinpool_core::testing::{MockSource, conformance};
 use pinpool_core::{Access, Error, ErrorKind, Pool, Registrar, Segment};
 use pinpool_cuda::{Context, CudaHost, CudaKey, HostSource};
 
-use crate::rig::{Pages, Rig, driver, fail, live, page};
+use crate::rig::{Pages, Rig, answer, driver, fail, live, must, page};
 
 /// A registration that ends when it is dropped.
 #[derive(Debug)]
@@ -136,7 +136,7 @@ fn options_reach_the_driver_and_a_weaker_pin_is_not_shared() {
         (options(), Access::empty(), 3),
         (options().portable(false), Access::default(), 2),
         (options().mapped(false), Access::default(), 1),
-        (options().read_only(true), Access::REMOTE_READ, 11),
+        (options().read_only(true), Access::REMOTE_READ, 3),
         (options().read_only(true), Access::default(), 3),
     ] {
         let host = builder.build().unwrap();
@@ -148,6 +148,42 @@ fn options_reach_the_driver_and_a_weaker_pin_is_not_shared() {
     }
     let lacking = CudaHost::builder(&Context::primary(1).unwrap()).read_only(true).build();
     assert_eq!(lacking.unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+#[test]
+fn the_gpu_sees_later_writes_to_a_range_that_it_may_only_read() {
+    let (rig, pages) = (Rig::new(), Pages::new(256));
+    let Ok(host) = CudaHost::builder(&rig.gpu).read_only(true).build() else {
+        return answer!("this GPU cannot pin read-only");
+    };
+    let (range, len) = (pages.range(0..256), 256 * page());
+    must!(rig, cuMemHostRegister_v2(pages.at(0) => *mut u8, len => usize, 11 => u32));
+    pages.fill(5);
+    answer!(
+        "a read-only pin of untouched pages, after a write of 5: {:?}",
+        rig.copied(pages.at(0), len)
+    );
+    must!(rig, cuMemHostUnregister(pages.at(0) => *mut u8));
+
+    pages.replace();
+    let held = hold_for(&host, range, Access::REMOTE_READ).unwrap();
+    pages.fill(6);
+    assert_eq!(rig.copied(pages.at(0), len), Ok(6));
+    drop(held);
+
+    pages.forbid_writes();
+    let _held = hold_for(&host, range, Access::REMOTE_READ).unwrap();
+    assert_eq!(rig.copied(pages.at(0), len), Ok(6));
+    assert_eq!(hold(&host, range).unwrap_err().kind(), ErrorKind::Busy);
+}
+
+#[test]
+fn a_range_above_the_largest_pin_is_refused_before_the_driver_sees_it() {
+    let rig = Rig::new();
+    let (pages, host) = (Pages::new(1), CudaHost::new(&rig.gpu));
+    let vast = Segment::new(std::ptr::NonNull::new(pages.at(0)).unwrap(), 512 << 30);
+    let error = hold(&host, vast).unwrap_err();
+    assert_eq!((error.kind(), error.code()), (ErrorKind::TooLarge, None));
 }
 
 #[test]

@@ -1,41 +1,23 @@
 //! The three sources, dma-buf export and buffer ids.
 
-use std::{fs, ptr};
+use std::ptr;
 
 use pinpool_core::testing::conformance;
 use pinpool_core::{ErrorKind, MemoryKind, Pool, Source};
 use pinpool_cuda::{BorrowedSource, Context, CudaHost, DeviceSource, HostSource};
 
-use crate::rig::{Rig, driver, fail, live, page};
-
-pub fn allocate(rig: &Rig, len: usize) -> u64 {
-    let mut device = 0;
-    assert_eq!(
-        rig.gpu.enter(|| driver!(cuMemAlloc_v2(&mut device => *mut u64, len => usize))),
-        Ok(0)
-    );
-    device
-}
-
-pub fn free(rig: &Rig, device: u64) {
-    assert_eq!(rig.gpu.enter(|| driver!(cuMemFree_v2(device => u64))), Ok(0));
-}
-
-fn dma_bufs() -> usize {
-    let targets = fs::read_dir("/proc/self/fd").unwrap().flat_map(|fd| fs::read_link(fd?.path()));
-    targets.filter(|target| target.to_string_lossy().contains("fake-dma-buf")).count()
-}
+use crate::rig::{Rig, dma_bufs, driver, fail, live, page};
 
 #[test]
 fn every_source_conforms() {
     let rig = Rig::new();
     conformance::source(|| HostSource::new(&rig.gpu));
     conformance::source(|| DeviceSource::new(&rig.gpu));
-    let base = allocate(&rig, 8 << 20);
+    let base = rig.allocate(8 << 20);
     // It has one segment to give, which is all that the checks under a registrar ask for.
     let borrow = || unsafe { BorrowedSource::new(&rig.gpu, base, 8 << 20) }.unwrap();
     conformance::registrar(borrow, || CudaHost::new(&rig.gpu));
-    free(&rig, base);
+    rig.free(base);
 }
 
 #[test]
@@ -72,7 +54,7 @@ fn a_shortage_is_exhaustion_and_nonsense_is_refused() {
 #[test]
 fn the_caller_s_device_memory_is_divided_and_never_freed() {
     let rig = Rig::new();
-    let (len, base) = (4 << 20, allocate(&rig, 4 << 20));
+    let (len, base) = (4 << 20, rig.allocate(4 << 20));
     let borrow = |ptr, len| unsafe { BorrowedSource::new(&rig.gpu, ptr, len) };
     let on_stack = 0_u8;
     for (ptr, len) in [(base, 0), (base + 1, len), (0, 1), (&raw const on_stack as u64, 1)] {
@@ -84,7 +66,7 @@ fn the_caller_s_device_memory_is_divided_and_never_freed() {
     assert_eq!(rig.upload(buffer.as_ptr() as u64, &[7; 1000]), 0);
     assert_eq!(pool.alloc(len).unwrap_err().kind(), ErrorKind::Exhausted);
     drop((buffer, pool));
-    free(&rig, base);
+    rig.free(base);
 }
 
 #[test]
@@ -93,13 +75,13 @@ fn a_reused_address_has_a_new_buffer_id() {
     let look =
         |device: u64| rig.gpu.allocation(ptr::without_provenance(device as usize + 100)).unwrap();
     let ids = [(); 2].map(|()| {
-        let base = allocate(&rig, 1 << 20);
+        let base = rig.allocate(1 << 20);
         let whole = look(base).unwrap();
         assert_eq!(
             (whole.addr() as u64, whole.len(), whole.kind()),
             (base, 1 << 20, MemoryKind::Device)
         );
-        free(&rig, base);
+        rig.free(base);
         assert_eq!(look(base), None);
         whole.allocation_id().unwrap()
     });
@@ -110,7 +92,7 @@ fn a_reused_address_has_a_new_buffer_id() {
     assert_eq!(rig.gpu.enter(allocate), Ok(0));
     let refusal = rig.gpu.allocation(ptr::without_provenance(managed as usize)).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Unsupported);
-    free(&rig, managed);
+    rig.free(managed);
 }
 
 #[test]
@@ -124,7 +106,7 @@ fn each_segment_has_a_dma_buf_for_as_long_as_it_lives() {
     unsafe { source.release(&segment) }.unwrap();
     assert_eq!(dma_bufs(), 0);
 
-    let base = allocate(&rig, 3 * page());
+    let base = rig.allocate(3 * page());
     let borrow =
         |ptr| unsafe { BorrowedSource::new(&rig.gpu, ptr, page()) }.unwrap().with_dma_buf();
     assert_eq!(borrow(base + 1).unwrap_err().kind(), ErrorKind::InvalidArgument);
@@ -132,7 +114,7 @@ fn each_segment_has_a_dma_buf_for_as_long_as_it_lives() {
     assert!(borrowed.acquire(1, 1).unwrap().dma_buf().is_some() && dma_bufs() == 1);
     drop(borrowed);
     assert_eq!(dma_bufs(), 0);
-    free(&rig, base);
+    rig.free(base);
 
     let lacking = DeviceSource::new(&Context::primary(1).unwrap()).with_dma_buf();
     assert_eq!(lacking.unwrap_err().kind(), ErrorKind::Unsupported);

@@ -1,0 +1,98 @@
+//! What the driver knows of an address.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use pinpool_core::{Error, ErrorKind, MemoryKind, Segment};
+
+use crate::driver::error;
+use crate::sys::*;
+use crate::{Context, chunks, direct};
+
+impl Context {
+    /// The whole CUDA allocation that holds `ptr`, with its kind and its buffer id, or `None` for
+    /// memory that CUDA does not know. Pinned host memory is [`MemoryKind::DriverHost`], whoever
+    /// pinned it. Managed memory is an error, as its pages move. This calls the driver.
+    ///
+    /// In a virtual-memory range, such as one of PyTorch's expandable segments, it is the one chunk
+    /// that is mapped at `ptr`, with an id of pinpool's own.
+    pub fn allocation(&self, ptr: *const u8) -> Result<Option<Segment>, Error> {
+        Ok(self.look_up(ptr)?.map(|(found, _)| found))
+    }
+
+    /// [`allocation`](Self::allocation) for device memory alone, as a cache needs it:
+    /// `.device_memory(move |ptr| context.device_allocation(ptr))`. Host memory is left to the
+    /// cache's own way of watching, since CUDA gives a buffer id to what the cache itself pins.
+    ///
+    /// On a miss, the cache then sets `SYNC_MEMOPS` on the allocation, and registers it through a
+    /// dma-buf where the GPU and the registrar can. A virtual-memory range cannot have that
+    /// attribute, so this context gets `CU_CTX_SYNC_MEMOPS` when the first one is seen.
+    pub fn device_allocation(&self, ptr: *const u8) -> Result<Option<Segment>, Error> {
+        let found = self.look_up(ptr)?.filter(|(found, _)| found.kind() == MemoryKind::Device);
+        Ok(found.map(|(found, is_chunk)| {
+            if is_chunk {
+                self.synchronize_all_copies();
+            }
+            found.with_exporter(direct::lend_dma_buf)
+        }))
+    }
+
+    /// The allocation at `ptr`, and whether it is one chunk of a larger reservation.
+    fn look_up(&self, ptr: *const u8) -> Result<Option<(Segment, bool)>, Error> {
+        let (mut kind, mut managed, mut id, mut start, mut len) =
+            (0_u32, 0_u32, 0_u64, 0_usize, 0_usize);
+        let mut which = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut values: [*mut c_void; 5] = [
+            (&raw mut kind).cast(),
+            (&raw mut managed).cast(),
+            (&raw mut id).cast(),
+            (&raw mut start).cast(),
+            (&raw mut len).cast(),
+        ];
+        let (mut mapped, mut mapped_len, mut is_mapped) = (0, 0, false);
+        // SAFETY: each value is as large as its attribute, and the others are writable.
+        self.call("cannot look up a pointer", |api| unsafe {
+            let code = (api.cuPointerGetAttributes)(
+                5,
+                which.as_mut_ptr(),
+                values.as_mut_ptr(),
+                ptr.addr(),
+            );
+            is_mapped = values[0].cast::<u32>().read() != 0
+                && (api.cuMemGetAddressRange_v2)(&mut mapped, &mut mapped_len, ptr.addr())
+                    == CUDA_SUCCESS;
+            code
+        })?;
+        let kind = match kind {
+            _ if managed != 0 => {
+                return Err(error(ErrorKind::Unsupported, "managed memory cannot be registered"));
+            }
+            CU_MEMORYTYPE_DEVICE => MemoryKind::Device,
+            CU_MEMORYTYPE_HOST => MemoryKind::DriverHost,
+            _ => return Ok(None),
+        };
+        let describe = |start, len| {
+            Some(Segment::new(NonNull::new(ptr.cast_mut().with_addr(start))?, len).with_kind(kind))
+        };
+        // The attributes give the whole reservation, but the id of the chunk at `ptr`.
+        Ok(
+            if is_mapped
+                && start <= mapped
+                && mapped_len < len
+                && mapped - start <= len - mapped_len
+            {
+                let id = chunks::id(mapped..mapped + mapped_len, id);
+                describe(mapped, mapped_len).map(|chunk| (chunk.with_chunk_id(id), true))
+            } else {
+                describe(start, len).map(|whole| (whole.with_allocation_id(id), false))
+            },
+        )
+    }
+}
