@@ -82,13 +82,11 @@ impl Pins {
             return Ok(pin.end.min(end) - start);
         }
         let end = self.0.range(start..end).next().map_or(end, |(&next, _)| next);
-        // SAFETY: the bytes are in `segment`, which a GPU may use, and we have pinned none of them.
         let pin = |flags| {
-            context
-                .call("cannot pin memory", |api| unsafe {
-                    (api.cuMemHostRegister_v2)(ptr.cast(), end - start, flags)
-                })
-                .map(|()| flags)
+            // SAFETY: the bytes are in `segment`, which a GPU may use, and none is in a pin of ours.
+            let call =
+                |api: &Api| unsafe { (api.cuMemHostRegister_v2)(ptr.cast(), end - start, flags) };
+            context.call("cannot pin memory", call).map(|()| flags)
         };
         // A read-only pin can take a page that the next write replaces, such as the shared zero page.
         let writable = flags & !CU_MEMHOSTREGISTER_READ_ONLY;
