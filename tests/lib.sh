@@ -14,7 +14,7 @@ all_features=pinpool/${all_features//,/,pinpool/}
 
 # Arguments for cargo that select the crates which are published.
 # shellcheck disable=SC2034
-published=(--workspace --exclude={pinpool-{models,sweep,test-support},queue-pair})
+published=(--workspace --exclude={pinpool-{docs,models,sweep,test-support},queue-pair})
 
 die() {
     echo "${0##*/}: $*" >&2

@@ -1,0 +1,9 @@
+/// What docs/io-uring.md takes for granted.
+fn given() {
+    use pinpool::posix::uring::*;
+    use std::{net::TcpStream, sync::Arc};
+    let (group, ring, yours): (Group, Ring, std::os::fd::OwnedFd) = any();
+    let (pool, buffer): (Pool<<Group as Registrar>::Key>, Buffer<<Group as Registrar>::Key>) =
+        any();
+    let (socket, peers): (Arc<TcpStream>, Vec<Arc<TcpStream>>) = any();
+}

@@ -1,0 +1,4 @@
+/// What docs/registry.md takes for granted.
+fn given() {
+    use pinpool::registry::*;
+}
