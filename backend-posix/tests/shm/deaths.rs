@@ -295,3 +295,26 @@ fn a_death_is_no_leave_however_many_have_had_the_seat_since_native_unsanitized()
         assert!(events.try_iter().eq([(peer, is_killed)]), "after {later}");
     }
 }
+
+#[test]
+fn among_many_the_last_seats_still_learn_of_joins_leaves_and_deaths() {
+    let region = Region::builder(8 << 20).seats(100).build().unwrap();
+    let _crowd: Vec<_> = (0..90).map(|_| seat(&region).build().unwrap()).collect();
+    let mut probing = seat(&region).build().unwrap();
+    let mut linked = seat(&region).probe_interval(PATIENCE).build().unwrap();
+    while probing.wait(Duration::from_millis(10)).unwrap() {}
+
+    let leaver = seat(&region).build().unwrap();
+    assert!(probing.wait(PATIENCE).unwrap());
+    let (log, left) = channel();
+    linked.on_leave(move |peer| log.send(peer).unwrap());
+    let id = leaver.id();
+    linked.send(id, 0, b"").unwrap();
+    drop(leaver);
+    assert_eq!((linked.progress(), left.try_recv()), (1, Ok(id)));
+
+    let (child, dead) = peer_that(&region, |_, _| ());
+    assert_eq!(probing.add_peers(&[dead]), [true]);
+    child.kill();
+    assert_eq!(next_error(&mut probing).0, dead);
+}

@@ -15,7 +15,6 @@ mod panics;
 mod regions;
 mod released;
 mod room;
-mod scale;
 mod scribbles;
 mod startup;
 mod steps;

@@ -24,6 +24,7 @@ mod reports;
 mod sender;
 mod settings;
 mod status;
+mod supply;
 mod timers;
 
 pub use api::{Counts, Endpoint};

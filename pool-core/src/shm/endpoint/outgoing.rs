@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use super::fragments::{Dropped, Fragment};
+use super::fragments::Fragment;
 use super::free_lists::{Class, FreeLists, Slot};
 use super::out_link::{Common, OutLink};
 use super::out_ring::Sent;
@@ -11,6 +11,7 @@ use super::payload::{Pending, Unsent};
 use super::peers::Peers;
 use super::settings::Settings;
 use super::status::Status;
+use super::supply::Supply;
 use crate::lifecycle::Phase;
 use crate::shm::errors::{Damage, error};
 use crate::shm::membership::Need;
@@ -23,9 +24,7 @@ pub(super) struct Outgoing<P: Platform> {
     peers: Peers<P>,
     status: Status<P::ForkGuard>,
     common: Common,
-    dropped: Arc<Dropped<P>>,
-    /// The last claim of fragments for sends failed. None is tried again until the next review.
-    is_region_full: bool,
+    supply: Supply<P>,
     settings: Settings,
 }
 
@@ -48,8 +47,7 @@ impl<P: Platform> Outgoing<P> {
             peers: Peers::new(platform.clone(), me),
             status: Status::new(platform.fork_guard().clone()),
             common: Common { free: FreeLists::new(&settings, claimed), completions, retry },
-            dropped: Dropped::new(platform.clone()),
-            is_region_full: false,
+            supply: Supply::new(platform.clone()),
             settings,
         })
     }
@@ -164,7 +162,10 @@ impl<P: Platform> Outgoing<P> {
             let link = self.peers.link(seat);
             match attempt(link, &mut self.common, is_exhausted) {
                 Ok(Sent::All) => return Ok(true),
-                Ok(Sent::NeedsFragment(class)) => is_exhausted = !self.refill(class),
+                Ok(Sent::NeedsFragment(class)) => {
+                    is_exhausted =
+                        !self.supply.refill(class, &mut self.peers, &mut self.common.free);
+                }
                 Ok(Sent::NeedsLoanTable) => self.claim_loan_table(seat),
                 Ok(Sent::Blocked) => {
                     link.block();
@@ -182,49 +183,14 @@ impl<P: Platform> Outgoing<P> {
         self.peers.link(seat).ring().writer_mut().set_loan_table(table.ok());
     }
 
-    /// Tries every way to put a fragment on a free list.
-    #[cold]
-    fn refill(&mut self, class: Class) -> bool {
-        let free = &mut self.common.free;
-        self.dropped.move_to(free);
-        if !free.has(class) && !self.is_region_full {
-            self.is_region_full = free.grow(class, &**self.peers.platform()).is_err();
-        }
-        for (_, link) in self.peers.links_mut() {
-            if !free.has(class) && link.ring().has_in_flight() {
-                // Damage is reported when that link is next used.
-                let _ = link.ring().free_credited(free);
-            }
-        }
-        free.has(class)
-    }
-
-    /// Frees every fragment that a peer or the caller has finished with.
-    fn collect_fragments(&mut self) {
-        self.dropped.move_to(&mut self.common.free);
-        for (_, link) in self.peers.links_mut() {
-            if link.ring().has_in_flight() {
-                // Damage is reported when that link is next used.
-                let _ = link.ring().free_credited(&mut self.common.free);
-            }
-        }
-    }
-
     /// Gives the region all the fragments that are not in use.
     pub(super) fn release_fragments(&mut self) {
-        self.collect_fragments();
-        self.common.free.release_all(&**self.peers.platform());
+        self.supply.release(&mut self.peers, &mut self.common.free);
     }
 
-    /// Notes how many fragments are in use. If a trim `is_due`, the region gets the idle ones.
+    /// Gives it the idle ones, if a trim `is_due`. It is called at each probe.
     pub(super) fn age_fragments(&mut self, is_due: bool) {
-        if self.common.free.has_grown() {
-            self.common.free.note_use();
-            self.collect_fragments();
-            if is_due {
-                self.common.free.trim(&**self.peers.platform());
-            }
-        }
+        self.supply.age(&mut self.peers, &mut self.common.free, is_due);
     }
 
     /// A fragment for the caller to fill.
@@ -237,10 +203,10 @@ impl<P: Platform> Outgoing<P> {
                 .with_limit("max_fragment", largest));
         }
         if !self.common.free.has(class) {
-            self.refill(class);
+            self.supply.refill(class, &mut self.peers, &mut self.common.free);
         }
         let slot = self.common.free.pop(class).map_or_else(|| self.last_resort(class), Ok)?;
-        Ok(Fragment::new(slot, len, &self.dropped))
+        Ok(Fragment::new(slot, len, self.supply.dropped()))
     }
 
     #[cold]
@@ -282,7 +248,7 @@ impl<P: Platform> Outgoing<P> {
 
     #[inline]
     pub(super) fn owns(&self, fragment: &Fragment<P>) -> bool {
-        fragment.belongs_to(&self.dropped)
+        fragment.belongs_to(self.supply.dropped())
     }
 
     /// The error for a caller who finds no fragment, and may now wait for one.
@@ -416,7 +382,7 @@ impl<P: Platform> Outgoing<P> {
 
     /// Looks at every peer's seat, and lets claims be tried again.
     pub(super) fn review(&mut self) {
-        self.is_region_full = false;
+        self.supply.try_again();
         self.peers.review_all(&mut self.common);
     }
 

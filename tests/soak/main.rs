@@ -1,5 +1,7 @@
-//! Pools at scale and over time. `tests/run soak` runs these, optimised.
+//! Pools and endpoints at scale and over time. `tests/run soak` runs these, optimised.
 #![cfg(all(feature = "posix", not(loom)))]
+
+mod endpoints;
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
