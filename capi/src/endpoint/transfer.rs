@@ -46,18 +46,21 @@ pub(super) fn target(peer: pinpool_peer, tag: u32) -> Result<(PeerId, u8), Error
     Ok((PeerId::from_bits(peer), tag.try_into().map_err(|_| invalid("a tag is above 255"))?))
 }
 
+#[inline(always)]
+unsafe fn bytes<'a>(part: &pinpool_range) -> Result<&'a [u8], Error> {
+    args::array(part.data.cast(), part.size, "a part's data")
+}
+
 #[inline]
 unsafe fn with_parts(
     parts: *const pinpool_range,
     count: usize,
     send: impl FnOnce(&[&[u8]]) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let bytes =
-        |part: &pinpool_range| args::array(part.data.cast::<u8>(), part.size, "a part's data");
     match args::array(parts, count, "parts")? {
         [only] => send(&[bytes(only)?]),
         [header, body] => send(&[bytes(header)?, bytes(body)?]),
-        parts => send(&parts.iter().map(bytes).collect::<Result<Vec<_>, _>>()?),
+        parts => send(&parts.iter().map(|part| bytes(part)).collect::<Result<Vec<_>, _>>()?),
     }
 }
 
@@ -85,6 +88,25 @@ pub unsafe extern "C" fn pinpool_endpoint_send(
 /// a message whose first pieces have gone is queued, which never happens up to the inline limit.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_endpoint_try_send(
+    endpoint: *mut pinpool_endpoint,
+    peer: pinpool_peer,
+    tag: u32,
+    parts: *const pinpool_range,
+    count: usize,
+    error: *mut pinpool_error,
+) -> pinpool_status {
+    if count != 2 || parts.is_null() {
+        return try_send_any(endpoint, peer, tag, parts, count, error);
+    }
+    // A runtime sends a header and a body, so that case is compiled apart from the rest.
+    call(error, || {
+        let ((peer, tag), endpoint) = (target(peer, tag)?, &mut get(endpoint)?.enter()?.endpoint);
+        endpoint.try_send_vectored(peer, tag, &[bytes(&*parts)?, bytes(&*parts.add(1))?])
+    })
+}
+
+#[inline(never)]
+unsafe fn try_send_any(
     endpoint: *mut pinpool_endpoint,
     peer: pinpool_peer,
     tag: u32,
@@ -198,14 +220,20 @@ pub unsafe extern "C" fn pinpool_endpoint_recv(
     let status = call(error, || {
         let none = pinpool_message { data: null_mut(), size: 0, peer: 0, tag: 0, flags: 0 };
         let (out, state) = (output(message, none, "message")?, &mut *get(endpoint)?.enter()?);
-        state.loan = None;
+        if state.loan.is_some() {
+            std::hint::cold_path();
+            state.loan = None;
+        }
         if !state.has_departure()
             && let Some(message) = state.endpoint.recv()
         {
             (out.data, out.size) = (message.as_ptr().cast_mut().cast(), message.len());
             (out.peer, out.tag) = (message.sender().to_bits(), message.tag().into());
-            state.loan = message.into_loan().ok();
-            out.flags = if state.loan.is_some() { PINPOOL_MESSAGE_LOAN } else { 0 };
+            match message.into_loan() {
+                Ok(loan) => (state.loan, out.flags) = (Some(loan), PINPOOL_MESSAGE_LOAN),
+                // Only a loan has anything to drop, and the call would cost each message a sixth.
+                Err(message) => std::mem::forget(message),
+            }
             return Ok(());
         }
         is_empty = !state.has_departure();

@@ -159,7 +159,7 @@ impl SharedBytes {
         unsafe { self.ptr.write_bytes(0, self.len) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn word(self, offset: usize) -> Word {
         let bytes = self.part(offset, 4);
         assert!(bytes.addr().is_multiple_of(4));

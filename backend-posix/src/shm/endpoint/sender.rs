@@ -67,7 +67,7 @@ impl<M> Sender<M> {
     }
 
     /// [`try_send`](Self::try_send)s `parts`, end to end, as one message.
-    #[inline]
+    #[inline(always)]
     pub fn try_send_vectored(
         &mut self,
         peer: PeerId,

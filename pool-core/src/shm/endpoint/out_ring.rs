@@ -6,6 +6,7 @@ use super::free_lists::{Class, EAGER, FreeLists, LARGE, Slot};
 use super::payload::Unsent;
 use crate::shm::errors::Damage;
 use crate::shm::ring::{Part, Writer};
+use crate::shm::shared_bytes::SharedBytes;
 
 /// How far an attempt to send got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +51,15 @@ impl OutRing {
 
     /// Sends a short message if it is known to fit.
     #[inline(always)]
-    pub(super) fn send_inline(&mut self, tag: u8, bytes: &[u8]) -> bool {
-        let fits = bytes.len() <= self.inline_limit && self.writer.has_room(bytes.len());
+    pub(super) fn send_inline(
+        &mut self,
+        tag: u8,
+        len: usize,
+        fill: impl FnOnce(SharedBytes),
+    ) -> bool {
+        let fits = len <= self.inline_limit && self.writer.has_room(len);
         if fits {
-            self.writer.inline(Part::Whole, tag, bytes.len(), |to| to.write(bytes));
+            self.writer.inline(Part::Whole, tag, len, fill);
         }
         fits
     }

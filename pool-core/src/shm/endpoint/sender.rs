@@ -43,24 +43,45 @@ impl<P: Platform> Sender<P> {
     /// Sends `parts`, end to end, as one message.
     #[inline]
     pub fn send_vectored(&mut self, peer: PeerId, tag: u8, parts: &[&[u8]]) -> Result<(), Error> {
+        if self.send_pair_inline(peer, tag, parts) {
+            return Ok(());
+        }
         self.send_any(peer, tag, Unsent::of_parts(parts), true)
     }
 
     /// Sends `parts`, end to end, unless none of it fits.
-    #[inline]
+    #[inline(always)]
     pub fn try_send_vectored(
         &mut self,
         peer: PeerId,
         tag: u8,
         parts: &[&[u8]],
     ) -> Result<(), Error> {
+        if self.send_pair_inline(peer, tag, parts) {
+            return Ok(());
+        }
         self.send_any(peer, tag, Unsent::of_parts(parts), false)
+    }
+
+    /// A header and a body are by far the most common parts.
+    #[inline(always)]
+    fn send_pair_inline(&mut self, peer: PeerId, tag: u8, parts: &[&[u8]]) -> bool {
+        let (&[header, body], Some(link)) = (parts, self.0.ready(peer)) else { return false };
+        link.ring().send_inline(
+            tag,
+            header.len() + body.len(),
+            #[inline(always)]
+            |to| {
+                to.write(header);
+                to.rest(header.len()).write(body);
+            },
+        )
     }
 
     #[inline(always)]
     pub(super) fn send_inline(&mut self, peer: PeerId, tag: u8, bytes: &[u8]) -> bool {
         let Some(link) = self.0.ready(peer) else { return false };
-        link.ring().send_inline(tag, bytes)
+        link.ring().send_inline(tag, bytes.len(), |to| to.write(bytes))
     }
 
     #[inline(never)]

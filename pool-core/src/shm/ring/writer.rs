@@ -155,7 +155,13 @@ impl Writer {
     /// Sends `len` bytes, which `fill` writes, in the ring itself.
     #[inline]
     pub fn inline(&mut self, part: Part, tag: u8, len: usize, fill: impl FnOnce(SharedBytes)) {
-        self.push(INLINE + part as u32, tag, len, |record| fill(record.rest(PAYLOAD)));
+        self.push(
+            INLINE + part as u32,
+            tag,
+            len,
+            #[inline(always)]
+            |record| fill(record.rest(PAYLOAD)),
+        );
     }
 
     /// Sends bytes of the heap, which stay untouched until the receiver [`is_past`](Self::is_past).
