@@ -65,7 +65,7 @@ static inline struct send *new_send(peer *to, size_t size, uint32_t flags)
     if (OPAL_UNLIKELY(!data))
         fail(NULL, "there is no memory for a message of %zu bytes", size);
     send->segments[0] = (mca_btl_base_segment_t){.seg_addr.pval = data, .seg_len = size};
-    send->segments[1].seg_len = 0;
+    send->segments[1] = (mca_btl_base_segment_t){.seg_len = 0};
     send->descriptor.des_segments = send->segments;
     send->descriptor.des_segment_count = 1;
     send->descriptor.des_cbfunc = NULL;
@@ -117,7 +117,7 @@ static inline pinpool_status hand_in(struct send *send, pinpool_error *error)
                                               segments[0].seg_len, error);
     pinpool_range parts[] = {{segments[0].seg_addr.pval, segments[0].seg_len},
                              {segments[1].seg_addr.pval, segments[1].seg_len}};
-    return pinpool_endpoint_try_send(transport.endpoint, send->to->id, send->tag, parts, parts[1].size ? 2 : 1, error);
+    return pinpool_endpoint_try_send(transport.endpoint, send->to->id, send->tag, parts, 2, error);
 }
 
 /* Asks again, for the text that the first call was spared. */
@@ -272,13 +272,14 @@ void send_parts(peer *to, mca_btl_base_tag_t tag, pinpool_range header, pinpool_
 }
 
 /* Any failure is left for a descriptor to meet again, and to report. */
-static inline bool try_send(peer *to, mca_btl_base_tag_t tag, const pinpool_range *parts, size_t count, size_t size)
+static inline bool try_send(peer *to, mca_btl_base_tag_t tag, pinpool_range header, pinpool_range body)
 {
+    pinpool_range parts[] = {header, body};
     lock();
-    bool is_sent = !to->first && !pinpool_endpoint_try_send(transport.endpoint, to->id, tag, parts, count, NULL);
+    bool is_sent = !to->first && !pinpool_endpoint_try_send(transport.endpoint, to->id, tag, parts, 2, NULL);
     if (OPAL_LIKELY(is_sent)) {
         transport.sent++;
-        transport.sent_bytes += size;
+        transport.sent_bytes += header.size + body.size;
     }
     unlock();
     return is_sent;
@@ -296,7 +297,7 @@ static __attribute__((noinline)) int send_buffered(peer *to, opal_convertor_t *c
     if (payload_size && !opal_convertor_need_buffers(convertor)) {
         void *data;
         opal_convertor_get_current_pointer(convertor, &data);
-        if (try_send(to, tag, (pinpool_range[]){header, {data, payload_size}}, 2, size))
+        if (try_send(to, tag, header, (pinpool_range){data, payload_size}))
             return OPAL_SUCCESS;
     }
     struct send *send = new_send(to, size, flags);
@@ -316,37 +317,32 @@ static __attribute__((noinline)) int send_buffered(peer *to, opal_convertor_t *c
     return OPAL_SUCCESS;
 }
 
-/* memcpy, with no call for the sizes of a header or a scalar. */
-static inline void copy_short(char *to, const char *from, size_t size)
+static __attribute__((noinline)) int pack_and_try(peer *to, opal_convertor_t *convertor, pinpool_range header,
+                                                  size_t payload_size, mca_btl_base_tag_t tag)
 {
-    if (size - 8 <= 8) {
-        memcpy(to, from, 8);
-        memcpy(to + size - 8, from + size - 8, 8);
-    } else {
-        memcpy(to, from, size);
-    }
+    char bytes[SHORT];
+    return payload_size <= SHORT && try_send(to, tag, header, (pinpool_range){bytes, pack(convertor, bytes, payload_size)})
+               ? OPAL_SUCCESS
+               : OPAL_ERR_RESOURCE_BUSY;
 }
 
 int send_immediate(mca_btl_base_module_t *module, peer *to, opal_convertor_t *convertor, void *header,
                    size_t header_size, size_t payload_size, uint8_t order, uint32_t flags, mca_btl_base_tag_t tag,
                    mca_btl_base_descriptor_t **descriptor)
 {
-    if (descriptor)
-        return send_buffered(to, convertor, (pinpool_range){header, header_size}, payload_size, flags, tag, descriptor);
-    char bytes[SHORT];
-    size_t size = header_size + payload_size;
-    if (OPAL_UNLIKELY(size > SHORT || size > transport.inline_limit))
+    pinpool_range first = {header, header_size};
+    if (OPAL_UNLIKELY(descriptor != NULL))
+        return send_buffered(to, convertor, first, payload_size, flags, tag, descriptor);
+    if (OPAL_UNLIKELY(header_size + payload_size > transport.inline_limit))
         return OPAL_ERR_RESOURCE_BUSY;
-    copy_short(bytes, header, header_size);
+    void *data = NULL;
     /* The convertor of an empty message is not initialised. */
-    if (payload_size && opal_convertor_need_buffers(convertor)) {
-        pack(convertor, bytes + header_size, payload_size);
-    } else if (payload_size) {
-        void *data;
+    if (OPAL_LIKELY(payload_size)) {
+        if (OPAL_UNLIKELY(opal_convertor_need_buffers(convertor)))
+            return pack_and_try(to, convertor, first, payload_size, tag);
         opal_convertor_get_current_pointer(convertor, &data);
-        copy_short(bytes + header_size, data, payload_size);
     }
-    return try_send(to, tag, &(pinpool_range){bytes, size}, 1, size) ? OPAL_SUCCESS : OPAL_ERR_RESOURCE_BUSY;
+    return try_send(to, tag, first, (pinpool_range){data, payload_size}) ? OPAL_SUCCESS : OPAL_ERR_RESOURCE_BUSY;
 }
 
 void send_close(void)

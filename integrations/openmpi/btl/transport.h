@@ -15,7 +15,7 @@ struct transport {
     /* The longest message that is sent whole or not at all. */
     size_t inline_limit;
     mca_btl_base_module_error_cb_fn_t on_error;
-    /* Under the lock, but for `single_copy_bytes`, which is atomic. */
+    /* Under the lock, but `received` is the receiving thread's, and `single_copy_bytes` is atomic. */
     uint64_t sent, sent_bytes, received, packed_in_place, held_back, single_copy_bytes;
     mca_btl_base_module_t module;
 };

@@ -174,6 +174,28 @@ TEST(complete_means_on_its_way)
     MPI_Type_free(&gapped);
 }
 
+/* A rank that polls between stretches of work must not get just one message each time. */
+TEST(rare_polls_keep_up)
+{
+    enum { MESSAGES = 200 };
+    MPI_Request receives[MESSAGES];
+    int values[MESSAGES], polls = 0;
+    if (rank == 0) {
+        await("posted");
+        for (int i = 0; i < MESSAGES; i++)
+            MPI_Send(&i, 1, MPI_INT, 1, 0, WORLD);
+        announce("sent");
+    } else if (rank == 1) {
+        for (int i = 0; i < MESSAGES; i++)
+            MPI_Irecv(&values[i], 1, MPI_INT, 0, 0, WORLD, &receives[i]);
+        announce("posted");
+        await("sent");
+        for (int is_done = false; !is_done; polls++, usleep(100))
+            MPI_Testall(MESSAGES, receives, &is_done, MPI_STATUSES_IGNORE);
+        CHECK(polls < MESSAGES / 2 && values[MESSAGES - 1] == MESSAGES - 1);
+    }
+}
+
 static void *converse(void *argument)
 {
     int tag = (int)(size_t)argument;
