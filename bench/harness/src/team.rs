@@ -16,6 +16,8 @@ pub enum Program {
     Peer(&'static str, &'static [(&'static str, &'static str)]),
     /// Open MPI, with this single-copy mechanism.
     Mpi(&'static str),
+    /// Open MPI, with these MCA parameters.
+    MpiWith(&'static [(&'static str, &'static str)]),
 }
 
 /// Where the group's script puts a peer's program: in a folder beside the benchmark's own.
@@ -56,7 +58,13 @@ impl Team {
                     spawn(Command::new(peer_path(name)).envs(variables.iter().copied()), Some(role))
                 })
                 .into(),
-            Program::Mpi(single_copy) => vec![spawn(&mut mpirun(single_copy), None)],
+            Program::Mpi(single_copy) => {
+                // Version 5 renamed `vader` to `sm`, and keeps the old name as an alias.
+                let vader =
+                    [("btl", "self,vader"), ("btl_vader_single_copy_mechanism", single_copy)];
+                vec![spawn(&mut mpirun(&vader), None)]
+            }
+            Program::MpiWith(settings) => vec![spawn(&mut mpirun(settings), None)],
         };
         crate::cores::pin(0);
         let lines = listeners.map(|listener| {
@@ -86,18 +94,11 @@ impl Team {
     }
 }
 
-fn mpirun(single_copy: &str) -> Command {
+fn mpirun(settings: &[(&str, &str)]) -> Command {
     let mut command = Command::new("mpirun");
     command.args(["--allow-run-as-root", "--host", "localhost:2", "--bind-to", "none", "-n", "2"]);
-    // Version 5 renamed `vader` to `sm`, and keeps the old name as an alias.
-    let settings = [
-        ("pml", "ob1"),
-        ("btl", "self,vader"),
-        ("btl_vader_single_copy_mechanism", single_copy),
-        ("oob_tcp_if_include", "lo"),
-        ("mpi_yield_when_idle", "0"),
-    ];
-    settings.into_iter().for_each(|(key, value)| _ = command.args(["--mca", key, value]));
+    let common = [("pml", "ob1"), ("oob_tcp_if_include", "lo"), ("mpi_yield_when_idle", "0")];
+    common.iter().chain(settings).for_each(|(key, value)| _ = command.args(["--mca", key, value]));
     command.arg(peer_path("openmpi"));
     command
 }
