@@ -118,6 +118,18 @@ fn info_does_not_say_to_install_a_driver_that_answered() {
         cuda["cure"].as_str().unwrap().to_owned()
     });
     assert!(!cures.iter().any(|cure| cure.contains("install NVIDIA's driver")), "{cures:?}");
+    // The last code has no cure of its own, and each of the others has.
+    assert_eq!(std::collections::BTreeSet::from_iter(&cures).len(), 4, "{cures:?}");
+}
+
+#[test]
+fn info_says_which_gpus_export_a_dma_buf() {
+    let folder = tempfile::tempdir().unwrap();
+    let fake = fs::canonicalize("backend-cuda/tests/cuda_backend/fake/driver.c").unwrap();
+    library(folder.path(), "libcuda.so.1", &format!("#include {fake:?}"));
+    let report = info(|command| _ = command.env("LD_LIBRARY_PATH", folder.path()));
+    let dma_buf = named(&named(&report["checks"], "cuda")["features"], "dma_buf");
+    assert_eq!(dma_buf["detail"], "on GPU 0, but not on GPU 1");
 }
 
 /// Makes `madvise` refuse `MADV_COLLAPSE`, as it does before Linux 6.1.

@@ -84,7 +84,9 @@ pub fn verbs() -> Check {
 }
 
 pub fn cuda() -> Check {
-    let try_one = |cuda::DeviceInfo { ordinal, name, numa_node, .. }| {
+    let mut exports = Vec::new();
+    let try_one = |cuda::DeviceInfo { ordinal, name, numa_node, dma_buf, .. }| {
+        exports.push((format!("GPU {ordinal}"), dma_buf));
         let outcome = Context::primary(ordinal).and_then(|it| try_registrar(&CudaHost::new(&it)));
         let error = outcome.err().map(|error| error.to_string());
         Device { name, numa_node, error }
@@ -94,6 +96,12 @@ pub fn cuda() -> Check {
     let cure = "see what `nvidia-smi` and the kernel's log say";
     summary("cuda", found.map_err(|error| error.to_string()), "registered 2 MiB", cure)
         .with("driver_version", cuda::driver_version().ok())
+        .with_feature(feature(
+            "dma_buf",
+            exports,
+            "for a NIC to register GPU memory, use Linux 5.12, NVIDIA's open kernel modules and \
+            a GPU with GPUDirect RDMA, or else nvidia-peermem",
+        ))
         .with_feature(peer_memory(Path::new("/sys")))
 }
 
