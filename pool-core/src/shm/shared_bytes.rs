@@ -163,10 +163,16 @@ impl SharedBytes {
     pub(super) fn word(self, offset: usize) -> Word {
         let bytes = self.part(offset, 4);
         assert!(bytes.addr().is_multiple_of(4));
+        bytes.as_word()
+    }
+
+    /// For four bytes whose alignment has been checked.
+    #[inline]
+    fn as_word(self) -> Word {
         #[cfg(not(loom))]
-        return Word(bytes.ptr.cast());
+        return Word(self.ptr.cast());
         #[cfg(loom)]
-        Word(self.model.word(bytes).into())
+        Word(self.model.word(self).into())
     }
 
     /// Each of its whole words.
@@ -189,6 +195,77 @@ impl SharedBytes {
     }
 }
 
+/// An array of blocks of `N` bytes. Its alignment is checked once, and an index in one comparison.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Blocks<const N: usize> {
+    /// The first block, which may be past the end.
+    first: Block<N>,
+    count: usize,
+}
+
+impl<const N: usize> Blocks<N> {
+    #[inline]
+    pub(super) fn new(bytes: SharedBytes) -> Self {
+        assert!(N.is_multiple_of(4) && bytes.addr().is_multiple_of(4));
+        let first = Block {
+            ptr: bytes.ptr,
+            #[cfg(loom)]
+            model: bytes.model,
+        };
+        Self { first, count: bytes.len / N }
+    }
+
+    #[inline]
+    pub(super) fn count(self) -> usize {
+        self.count
+    }
+
+    #[inline]
+    #[allow(clippy::needless_update, reason = "loom adds a field")]
+    pub(super) fn get(self, index: usize) -> Option<Block<N>> {
+        // SAFETY: the block is inside the bytes that `new` was given.
+        (index < self.count)
+            .then(|| Block { ptr: unsafe { self.first.ptr.add(index * N) }, ..self.first })
+    }
+
+    /// The first word of a block, which is inside.
+    #[inline]
+    pub(super) fn word(self, index: usize) -> Word {
+        self.get(index).expect("the index is inside").word(0)
+    }
+}
+
+/// `N` aligned bytes of a [`SharedBytes`], so that a constant offset needs no check at run time.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Block<const N: usize> {
+    ptr: NonNull<u8>,
+    #[cfg(loom)]
+    model: &'static model::Model,
+}
+
+// SAFETY: it allows no more than the `SharedBytes` that it is a part of.
+unsafe impl<const N: usize> Send for Block<N> {}
+// SAFETY: it is `Copy`, so sharing it allows no more than sending it.
+unsafe impl<const N: usize> Sync for Block<N> {}
+
+impl<const N: usize> Block<N> {
+    #[inline]
+    pub(super) fn bytes(self) -> SharedBytes {
+        SharedBytes {
+            ptr: self.ptr,
+            len: N,
+            #[cfg(loom)]
+            model: self.model,
+        }
+    }
+
+    #[inline]
+    pub(super) fn word(self, offset: usize) -> Word {
+        assert!(offset.is_multiple_of(4));
+        self.bytes().part(offset, 4).as_word()
+    }
+}
+
 /// One atomic word of a [`SharedBytes`].
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Word(NonNull<AtomicU32>);
@@ -203,7 +280,7 @@ impl core::ops::Deref for Word {
 
     #[inline]
     fn deref(&self) -> &AtomicU32 {
-        // SAFETY: `SharedBytes::word` checked bounds and alignment, and `SharedBytes::new`'s caller vouches for
+        // SAFETY: the caller of `as_word` checked bounds and alignment, and `SharedBytes::new`'s caller vouches for
         // the lifetime.
         unsafe { self.0.as_ref() }
     }

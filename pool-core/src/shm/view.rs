@@ -3,7 +3,7 @@
 use super::bell::{Bell, Signals};
 use super::errors::{error, invalid};
 use super::header::{HEADER_LEN, Header};
-use super::shared_bytes::{SharedBytes, Word};
+use super::shared_bytes::{Blocks, SharedBytes, Word};
 use crate::{Error, ErrorKind};
 
 /// A seat's record holds its bell, then these words, then the bell's bitmap of callers.
@@ -29,7 +29,7 @@ pub struct View {
     /// Two words for each receiver and sender: for whom the sender made a ring, and where.
     offers: SharedBytes,
     /// A word for each chunk: its owner.
-    owners: SharedBytes,
+    owners: Blocks<4>,
     heap: SharedBytes,
     signals: Signals,
 }
@@ -68,7 +68,7 @@ impl View {
             records: part(records),
             record_len: record_len as usize,
             offers: part(offers),
-            owners: part(owners),
+            owners: Blocks::new(part(owners)),
             heap: part((heap, (header.size - heap) / chunk * chunk)),
             signals,
         })
@@ -126,7 +126,7 @@ impl View {
 
     #[inline]
     pub(super) fn owner(&self, chunk: usize) -> Word {
-        self.owners.word(4 * chunk)
+        self.owners.word(chunk)
     }
 
     /// The heap from a chunk on, for a chunk number read from shared memory.

@@ -7,7 +7,7 @@ use super::order::write_then_read;
 use crate::shm::seats::{PeerId, Standing};
 use crate::shm::shared_bytes::Word;
 use crate::shm::view::View;
-use crate::sync::atomic::Ordering::{Acquire, SeqCst};
+use crate::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Claim(pub(super) Word);
@@ -35,6 +35,12 @@ impl Claim {
     pub(super) fn give_up(self) {
         self.0.swap(0, SeqCst);
         write_then_read();
+    }
+
+    /// Gives it up where no one who found it taken has left work to its holder.
+    #[inline]
+    pub(super) fn release(self) {
+        self.0.store(0, Release);
     }
 
     #[inline]

@@ -192,6 +192,7 @@ impl<'a> Search<'a> {
             Some((_, Victim::Window(window))) => window,
         };
         let mut victims = Vec::new();
+        slabs.look_from(window.start);
         let chunks = runs::start_of(view, window.start)..window.end;
         for start in chunks.filter(|&chunk| runs::use_of(view, chunk) == Use::First) {
             if let Some(slab) = slabs.claim(view, me, start)? {

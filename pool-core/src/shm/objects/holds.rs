@@ -4,13 +4,15 @@
 //! state and then reads the counts. So one of them sees the other. A row counts only while the id
 //! beside it is not gone, which is how a dead holder's references fall away.
 
+use core::ops::Range;
+
 use hashbrown::HashMap;
 
 use super::claim::is_gone;
 use super::order::write_then_read;
 use super::records::clear;
 use crate::shm::seats::PeerId;
-use crate::shm::shared_bytes::{SharedBytes, Word};
+use crate::shm::shared_bytes::{Blocks, SharedBytes, Word};
 use crate::shm::view::View;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -41,7 +43,7 @@ impl Holds {
 
     /// The seats that have ever used objects.
     #[inline]
-    pub(super) fn seats(&self) -> core::ops::Range<usize> {
+    pub(super) fn seats(&self) -> Range<usize> {
         0..(self.seats_used.load(SeqCst) as usize).min(self.tenants.len() / 4)
     }
 
@@ -61,7 +63,7 @@ impl Holds {
         self.seats().filter_map(move |seat| {
             // The id is read first, so that a dead tenant's count is not taken for its successor's.
             let tenant = PeerId::from_bits(self.tenant(seat).load(SeqCst));
-            let (word, shift) = count_of(self.row(seat), index);
+            let (word, shift) = count_of(Blocks::new(self.row(seat)), index);
             let holds = tenant.incarnation() != 0 && word.load(SeqCst) >> shift & MANY != 0;
             (holds && !is_gone(view, tenant)).then_some(tenant)
         })
@@ -113,18 +115,18 @@ impl Holds {
 
     /// The row of a tenant that has entered.
     pub(super) fn own_row(&self, me: PeerId) -> OwnRow {
-        OwnRow { row: self.row(me.seat()), extra: Mutex::new(HashMap::new()) }
+        OwnRow { row: Blocks::new(self.row(me.seat())), extra: Mutex::new(HashMap::new()) }
     }
 }
 
 #[inline]
-fn count_of(row: SharedBytes, index: u32) -> (Word, u32) {
-    (row.word(index as usize / 16 * 4), index % 16 * 2)
+fn count_of(row: Blocks<4>, index: u32) -> (Word, u32) {
+    (row.word(index as usize / 16), index % 16 * 2)
 }
 
 /// This process's holds.
 pub(super) struct OwnRow {
-    row: SharedBytes,
+    row: Blocks<4>,
     /// By record, the holds beyond [`MANY`]. A count falls from that value only under this lock.
     extra: Mutex<HashMap<u32, usize>>,
 }
@@ -133,39 +135,50 @@ impl OwnRow {
     /// Fetches the count while the caller reads the record.
     #[inline]
     pub(super) fn prefetch(&self, index: u32) {
-        self.row.part(index as usize / 16 * 4, 4).prefetch_to_write();
+        self.row.get(index as usize / 16).inspect(|word| word.bytes().prefetch_to_write());
+    }
+
+    /// Adds 1 to a count, or takes 1 off, if it is within `from`. It returns what the count was.
+    #[inline(always)]
+    fn change(&self, index: u32, from: Range<u32>, by: i32) -> Option<u32> {
+        let (word, shift) = count_of(self.row, index);
+        let step = |all: u32| {
+            from.contains(&(all >> shift & MANY)).then(|| all.wrapping_add_signed(by << shift))
+        };
+        let before = word.fetch_update(SeqCst, SeqCst, step);
+        write_then_read();
+        before.ok().map(|all| all >> shift & MANY)
     }
 
     #[inline]
     pub(super) fn add(&self, index: u32) {
-        let (word, shift) = count_of(self.row, index);
-        let more = |all: u32| (all >> shift & MANY != MANY).then(|| all + (1 << shift));
-        if word.fetch_update(SeqCst, Relaxed, more).is_err() {
-            let mut extra = self.extra.lock();
-            if word.fetch_update(SeqCst, SeqCst, more).is_err() {
-                *extra.entry(index).or_default() += 1;
-            }
+        if self.change(index, 0..MANY, 1).is_none() {
+            self.add_to_many(index);
         }
-        write_then_read();
+    }
+
+    #[cold]
+    fn add_to_many(&self, index: u32) {
+        let mut extra = self.extra.lock();
+        if self.change(index, 0..MANY, 1).is_none() {
+            *extra.entry(index).or_default() += 1;
+        }
     }
 
     /// Says whether that was this process's last hold on the object.
     #[inline]
     pub(super) fn remove(&self, index: u32) -> bool {
-        let (word, shift) = count_of(self.row, index);
-        let fewer = |below| {
-            move |all: u32| (1..below).contains(&(all >> shift & MANY)).then(|| all - (1 << shift))
-        };
-        let before = word.fetch_update(SeqCst, Relaxed, fewer(MANY)).or_else(|_| {
-            let mut extra = self.extra.lock();
-            match extra.get_mut(&index) {
-                Some(count @ 2..) => *count -= 1,
-                Some(_) => _ = extra.remove(&index),
-                None => return word.fetch_update(SeqCst, Relaxed, fewer(MANY + 1)),
-            }
-            Err(0)
-        });
-        write_then_read();
-        before.is_ok_and(|all| all >> shift & MANY == 1)
+        self.change(index, 1..MANY, -1).or_else(|| self.remove_from_many(index)) == Some(1)
+    }
+
+    #[cold]
+    fn remove_from_many(&self, index: u32) -> Option<u32> {
+        let mut extra = self.extra.lock();
+        match extra.get_mut(&index) {
+            Some(count @ 2..) => *count -= 1,
+            Some(_) => _ = extra.remove(&index),
+            None => return self.change(index, 1..MANY + 1, -1),
+        }
+        None
     }
 }

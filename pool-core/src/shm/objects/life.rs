@@ -93,14 +93,14 @@ pub(super) fn abandon(table: &Table, me: PeerId, record: Record) {
 
 /// Frees the name, the bytes and the record of a removed object with no holder, and its claim.
 fn end(table: &Table, me: PeerId, record: Record) {
-    if let Some(key) = record.key() {
+    if let Some(key) = record.key(&mut None) {
         table.names.remove(&key, record.index());
         step("end: unnamed");
     }
     if (0..TRIES)
         .all(|_| free_bytes(table, me, record).inspect_err(|_| core::hint::spin_loop()).is_err())
     {
-        record.claim().give_up();
+        record.claim().release();
         return defer(table, record);
     }
     step("end: bytes freed");
@@ -113,7 +113,7 @@ fn end(table: &Table, me: PeerId, record: Record) {
         }
         step("end: unmarked");
     }
-    record.claim().give_up();
+    record.claim().release();
 }
 
 #[cold]
@@ -148,7 +148,7 @@ fn free_bytes(table: &Table, me: PeerId, record: Record) -> Result<(), Busy> {
 pub(super) fn free_spare(table: &Table, me: PeerId, spare: u32) -> bool {
     let Some(start) = (spare as usize).checked_sub(1) else { return false };
     // Whoever empties it once more sees to it.
-    table.slabs.peek(&table.view, start).is_some_and(|slab| slab.is_empty())
+    table.slabs.descriptor(start).is_some_and(|at| at.seems_empty())
         && table.slabs.trim(&table.view, me, start).unwrap_or_else(|Busy| {
             table.sweeps().ask();
             false

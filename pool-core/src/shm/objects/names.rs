@@ -6,7 +6,7 @@
 use super::key::Key;
 use super::order::write_then_read;
 use super::records::clear;
-use crate::shm::shared_bytes::{SharedBytes, Word};
+use crate::shm::shared_bytes::{Block, Blocks, SharedBytes, Word};
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 const BUCKET_LEN: usize = 64;
@@ -17,7 +17,7 @@ const ROOMY: usize = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Names {
-    buckets: SharedBytes,
+    buckets: Blocks<BUCKET_LEN>,
     /// The bits of an entry that hold its record's number plus one. The others are from the hash.
     index_mask: u32,
 }
@@ -28,20 +28,20 @@ impl Names {
     }
 
     pub(super) fn new(buckets: SharedBytes, capacity: u32) -> Self {
-        Self { buckets, index_mask: u32::MAX >> capacity.leading_zeros() }
+        Self { buckets: Blocks::new(buckets), index_mask: u32::MAX >> capacity.leading_zeros() }
     }
 
     #[inline]
-    fn bucket(&self, key: &Key, choice: u32) -> SharedBytes {
-        let (hash, count) = ((key.hash() >> (32 * choice)) as u32, self.buckets.len() / BUCKET_LEN);
+    fn bucket(&self, key: &Key, choice: u32) -> Block<BUCKET_LEN> {
+        let (hash, count) = ((key.hash() >> (32 * choice)) as u32, self.buckets.count());
         let number = (u64::from(hash) * count as u64) >> 32;
-        self.buckets.part(number as usize * BUCKET_LEN, BUCKET_LEN)
+        self.buckets.get(number as usize).expect("there is a bucket")
     }
 
     /// The buckets come from the high bits of each half of the hash, and this from the low ones.
     #[inline]
     fn tag(&self, key: &Key) -> u32 {
-        (key.hash() as u32).reverse_bits() & !self.index_mask
+        (key.hash() as u32).swap_bytes() & !self.index_mask
     }
 
     /// Offers `accept` each record that may have the name, until it gives an answer.
@@ -70,7 +70,7 @@ impl Names {
     /// Adds an entry, unless both buckets are full.
     pub(super) fn insert(&self, key: &Key, index: u32) -> bool {
         let used = |bucket: SharedBytes| bucket.words().filter(|it| it.load(Relaxed) != 0).count();
-        let mut buckets = [0, 1].map(|choice| self.bucket(key, choice));
+        let mut buckets = [0, 1].map(|choice| self.bucket(key, choice).bytes());
         let first = used(buckets[0]);
         if first >= ROOMY && used(buckets[1]) < first {
             buckets.reverse();
@@ -84,12 +84,16 @@ impl Names {
     /// Takes the entry out, if it is there.
     pub(super) fn remove(&self, key: &Key, index: u32) {
         let entry = self.tag(key) | (index + 1);
-        (0..2).flat_map(|choice| self.bucket(key, choice).words()).any(|at| swap(at, entry, 0));
+        (0..2)
+            .flat_map(|choice| self.bucket(key, choice).bytes().words())
+            .any(|at| swap(at, entry, 0));
     }
 
     /// Empties it, while no process uses the table.
     pub(super) fn reset(&self) {
-        clear(self.buckets);
+        (0..self.buckets.count())
+            .filter_map(|at| self.buckets.get(at))
+            .for_each(|it| clear(it.bytes()));
     }
 }
 

@@ -5,9 +5,9 @@
 
 use super::claim::Claim;
 use super::id::{INDEX_BITS, ObjectId};
-use super::key::{KEY_LEN, Key, tail_len};
+use super::key::{KEY_LEN, Key, KeyBuffer, tail_len};
 use super::order::write_then_read;
-use crate::shm::shared_bytes::{SharedBytes, Word};
+use crate::shm::shared_bytes::{Block, SharedBytes, Word};
 use crate::shm::view::View;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::fence;
@@ -60,7 +60,15 @@ impl State {
     #[inline]
     pub(super) fn phase(self) -> Phase {
         use Phase::*;
-        [Free, Naming, Writing, Sealed, Evicting, Removed, Retired, Retired][self.0 as usize % 8]
+        match self.0 % (1 << PHASE_BITS) {
+            0 => Free,
+            1 => Naming,
+            2 => Writing,
+            3 => Sealed,
+            4 => Evicting,
+            5 => Removed,
+            _ => Retired,
+        }
     }
 
     #[inline]
@@ -97,12 +105,12 @@ pub(super) struct Place {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
     index: u32,
-    bytes: SharedBytes,
+    bytes: Block<RECORD_LEN>,
 }
 
 impl Record {
     #[inline]
-    pub(super) fn new(index: u32, bytes: SharedBytes) -> Self {
+    pub(super) fn new(index: u32, bytes: Block<RECORD_LEN>) -> Self {
         Self { index, bytes }
     }
 
@@ -162,9 +170,14 @@ impl Record {
         self.word(ERA).store((generation >> COUNT_BITS) as u32, Relaxed);
         self.word(SLAB).store(0, Relaxed);
         self.word(CHECKSUM).store(0, Relaxed);
-        self.bytes.store_wide(LENGTHS, len as u64 | (key.map_or(0, Key::name_len) as u64) << 48);
-        for (to, word) in self.bytes.rest(KEY).words().zip(key.into_iter().flat_map(Key::words)) {
-            to.store(word, Relaxed);
+        let both = len as u64 | (key.map_or(0, Key::name_len) as u64) << 48;
+        self.word(LENGTHS).store(both as u32, Relaxed);
+        self.word(LENGTHS + 4).store((both >> 32) as u32, Relaxed);
+        if let Some(key) = key {
+            key.all_words(|at, word| {
+                self.word(KEY + 4 * at).store(word, Relaxed);
+                true
+            });
         }
         let phase = if key.is_some() { Phase::Naming } else { Phase::Writing };
         let state = State((generation as u32) << PHASE_BITS).with(phase);
@@ -185,19 +198,20 @@ impl Record {
     /// The lengths of the object and of its name.
     #[inline]
     pub(super) fn lengths(self) -> (u64, usize) {
-        let both = self.bytes.load_wide(LENGTHS);
-        (both & ((1 << 48) - 1), (both >> 48) as usize)
+        let [low, high] = [LENGTHS, LENGTHS + 4].map(|at| u64::from(self.word(at).load(Relaxed)));
+        (low | (high & 0xffff) << 32, (high >> 16) as usize)
     }
 
     #[inline]
     pub(super) fn has_key(self, key: &Key) -> bool {
         self.lengths().1 == key.name_len()
-            && key.words().enumerate().all(|(at, it)| self.word(KEY + 4 * at).load(Relaxed) == it)
+            && key.all_words(|at, word| self.word(KEY + 4 * at).load(Relaxed) == word)
     }
 
-    pub(super) fn key(self) -> Option<Key> {
-        let (words, name_len) = (self.bytes.rest(KEY).words(), self.lengths().1);
-        (name_len > 0).then(|| Key::from_words(name_len, words.map(|word| word.load(Relaxed))))
+    #[inline]
+    pub(super) fn key(self, buffer: &mut KeyBuffer) -> Option<Key<'_>> {
+        let (word, name_len) = (|at| self.word(KEY + 4 * at).load(Relaxed), self.lengths().1);
+        (name_len > 0).then(|| Key::from_words(name_len, word, buffer))
     }
 
     #[inline]
@@ -213,7 +227,7 @@ impl Record {
     }
 
     /// The object's bytes, and those of its name if that is long, provided they lie in the heap.
-    #[inline]
+    #[inline(always)]
     pub(super) fn contents(self, view: &View) -> Option<(SharedBytes, SharedBytes)> {
         let (place, (len, name_len)) = (self.place()?, self.lengths());
         let start = place.slab as u64 * view.header().chunk_size as u64 + place.offset;

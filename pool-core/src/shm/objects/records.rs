@@ -2,32 +2,36 @@
 
 use super::claim::Claim;
 use super::record::{RECORD_LEN, Record};
-use crate::shm::bell::ones;
-use crate::shm::shared_bytes::SharedBytes;
+use crate::shm::shared_bytes::{Blocks, SharedBytes};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 /// A set of small numbers.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Bits(pub(super) SharedBytes);
+pub(super) struct Bits(Blocks<4>);
 
 impl Bits {
+    #[inline]
+    pub(super) fn new(bytes: SharedBytes) -> Self {
+        Self(Blocks::new(bytes))
+    }
+
     pub(super) fn len_for(count: u64) -> u64 {
         count.div_ceil(32) * 4
     }
 
     #[inline]
     pub(super) fn insert(self, number: usize) {
-        self.0.word(number / 32 * 4).fetch_or(1 << (number % 32), AcqRel);
+        self.0.word(number / 32).fetch_or(1 << (number % 32), AcqRel);
     }
 
     #[inline]
     pub(super) fn remove(self, number: usize) {
-        self.0.word(number / 32 * 4).fetch_and(!(1 << (number % 32)), AcqRel);
+        self.0.word(number / 32).fetch_and(!(1 << (number % 32)), AcqRel);
     }
 
     #[inline]
     pub(super) fn contains(self, number: usize) -> bool {
-        self.0.word(number / 32 * 4).load(Acquire) >> (number % 32) & 1 != 0
+        self.0.word(number / 32).load(Acquire) >> (number % 32) & 1 != 0
     }
 
     /// The members, going round from the word that has `start`.
@@ -44,15 +48,21 @@ impl Bits {
 
     #[inline]
     fn scan(self, start: usize, flip: u32) -> impl Iterator<Item = usize> {
-        let words = self.0.len() / 4;
-        let first = if start / 32 < words { start / 32 } else { 0 };
-        (first..words).chain(0..first).flat_map(move |at| {
-            ones(self.0.word(4 * at).load(Acquire) ^ flip).map(move |bit| 32 * at + bit)
+        let first = if start / 32 < self.0.count() { start / 32 } else { 0 };
+        let (mut places, mut at, mut bits) = ((first..self.0.count()).chain(0..first), 0, 0);
+        core::iter::from_fn(move || {
+            if bits == 0 {
+                let word = |at| (at, self.0.word(at).load(Acquire) ^ flip);
+                (at, bits) = places.by_ref().map(word).find(|&(_, bits)| bits != 0)?;
+            }
+            let bit = bits.trailing_zeros() as usize;
+            bits &= bits - 1;
+            Some(32 * at + bit)
         })
     }
 
     pub(super) fn clear(self) {
-        clear(self.0);
+        (0..self.0.count()).for_each(|at| self.0.word(at).store(0, Relaxed));
     }
 }
 
@@ -64,24 +74,23 @@ pub(super) fn clear(bytes: SharedBytes) {
 /// A record's bit is set, under its claim, from before it is used until after it is free.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Records {
-    bytes: SharedBytes,
+    array: Blocks<RECORD_LEN>,
     in_use: Bits,
 }
 
 impl Records {
     pub(super) fn new(bytes: SharedBytes, in_use: SharedBytes) -> Self {
-        Self { bytes, in_use: Bits(in_use) }
+        Self { array: Blocks::new(bytes), in_use: Bits::new(in_use) }
     }
 
     #[inline]
     pub(super) fn capacity(&self) -> usize {
-        self.bytes.len() / RECORD_LEN
+        self.array.count()
     }
 
     #[inline]
     pub(super) fn get(&self, index: usize) -> Option<Record> {
-        (index < self.capacity())
-            .then(|| Record::new(index as u32, self.bytes.part(index * RECORD_LEN, RECORD_LEN)))
+        self.array.get(index).map(|bytes| Record::new(index as u32, bytes))
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = Record> {
@@ -109,6 +118,6 @@ impl Records {
     /// Forgets every claim, while no process uses the table.
     pub(super) fn drop_claims(&self) {
         let claims = self.all().map(Record::claim).filter(|claim| claim.holder().is_some());
-        claims.for_each(Claim::give_up);
+        claims.for_each(Claim::release);
     }
 }

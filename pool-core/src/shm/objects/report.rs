@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use super::id::ObjectId;
+use super::key::Key;
 use super::record::{Phase, Record};
 use super::table::Table;
 use crate::shm::seats::PeerId;
@@ -53,7 +54,8 @@ impl Table {
     /// answer is then `None`.
     pub fn name_of(&self, id: ObjectId) -> Option<Vec<u8>> {
         let record = self.records.get(id.index() as usize)?;
-        let (state, key) = (record.state(), record.key()?);
+        let mut buffer = None;
+        let (state, key) = (record.state(), record.key(&mut buffer)?);
         let name = key.short_name().map(Vec::from).or_else(|| self.long_name(record))?;
         (record.id(state) == id && record.is_still(state)).then_some(name)
     }
@@ -63,7 +65,7 @@ impl Table {
         let mut name = Vec::with_capacity(tail.len());
         tail.append_to(&mut name);
         // Its writer may not have stored it yet.
-        super::key::Key::of(&name).is_ok_and(|key| record.has_key(&key)).then_some(name)
+        Key::of(&name, &mut None).is_ok_and(|key| record.has_key(&key)).then_some(name)
     }
 
     /// The processes that hold an object, and are not known to be gone.

@@ -14,7 +14,7 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// Covers the object's id, name and bytes. Its low bit is 0.
 pub(super) fn checksum(table: &Table, record: Record, state: State) -> u32 {
-    let mut sum = record.id(state).to_bits() ^ record.key().map_or(0, |key| key.hash());
+    let mut sum = record.id(state).to_bits() ^ record.key(&mut None).map_or(0, |key| key.hash());
     let mut block = [0; 8192];
     for mut rest in record.contents(&table.view).into_iter().flat_map(<[_; 2]>::from) {
         loop {
@@ -73,7 +73,7 @@ impl Table {
         for at in (0..view.chunks()).filter_map(|chunk| self.slabs.descriptor(chunk)) {
             let chunk = at.start();
             if at.claim().holder().is_some() {
-                at.claim().give_up();
+                at.claim().release();
             }
             let slab =
                 at.slab(view).filter(|it| chunk + it.shape().chunks <= runs::end_of(view, chunk));
@@ -95,7 +95,9 @@ impl Table {
         else {
             return false;
         };
-        let (key, Some(slab)) = (record.key(), self.slabs.peek(&self.view, place.slab)) else {
+        let mut buffer = None;
+        let (key, Some(slab)) = (record.key(&mut buffer), self.slabs.peek(&self.view, place.slab))
+        else {
             return false;
         };
         let has_key = |key| {

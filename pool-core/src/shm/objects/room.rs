@@ -13,6 +13,7 @@ use crate::shm::errors::error;
 use crate::shm::header::placements;
 use crate::shm::seats::PeerId;
 use crate::shm::step::step;
+use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::{Error, ErrorKind};
 
@@ -50,24 +51,33 @@ pub(super) struct Request<'a, S> {
     pub(super) me: PeerId,
     pub(super) system: &'a S,
     /// Where to count evictions, if they are allowed.
-    pub(super) evicted: Option<&'a mut usize>,
+    pub(super) evictions: Option<&'a AtomicUsize>,
 }
 
 impl<S: System> Request<'_, S> {
     /// A free record, claimed and marked as in use.
     #[inline]
-    pub(super) fn record(&mut self) -> Result<Record, Error> {
+    pub(super) fn record(&self) -> Result<Record, Error> {
         let (table, me) = (self.table, self.me);
         let hinted = table.records.get(table.notes(me.seat()).record.load(Relaxed) as usize);
         if let Some(record) = hinted.filter(|&record| take_record(table, me, record)) {
             return Ok(record);
         }
+        self.search_for_record()
+    }
+
+    fn search_for_record(&self) -> Result<Record, Error> {
+        let (table, me) = (self.table, self.me);
         let found = self.insist(
             false,
             |is_thorough| find_record(table, me, is_thorough),
             |search| search.for_record(),
         );
-        found.ok_or_else(|| {
+        if found.is_some_and(|(_, has_evicted)| has_evicted) {
+            // It took the record that it freed, so the next call need not look for that.
+            table.lacking_records().store(1, Relaxed);
+        }
+        found.map(|(record, _)| record).ok_or_else(|| {
             error(ErrorKind::Exhausted, "the region's table of objects is full")
                 .with_count_limit("`max_objects`", table.capacity())
                 .with_cure(
@@ -78,7 +88,7 @@ impl<S: System> Request<'_, S> {
 
     /// Gives the record a place for `len` bytes, which are no more than the table's largest.
     #[inline]
-    pub(super) fn bytes(&mut self, record: Record, len: usize) -> Result<(), Error> {
+    pub(super) fn bytes(&self, record: Record, len: usize) -> Result<(), Error> {
         let (table @ Table { view, slabs, .. }, me) = (self.table, self.me);
         let least = Shape::least(len, view.header().chunk_size);
         // The clock is a line that all share, and one object in place of another ages no others.
@@ -91,23 +101,27 @@ impl<S: System> Request<'_, S> {
         Ok(())
     }
 
-    fn make_room(&mut self, record: Record, len: usize, least: Shape) -> Result<(), Error> {
+    fn make_room(&self, record: Record, len: usize, least: Shape) -> Result<(), Error> {
         let (table @ Table { view, slabs, .. }, me) = (self.table, self.me);
         let (system, among, chunk_size) = (self.system, table.chunks(), view.header().chunk_size);
         let thrifty = least.thrifty(chunk_size, (among.len() / 16).max(least.chunks));
-        let attempt = |is_thorough| {
+        let attempt = |is_thorough: bool| {
             let in_class = slabs.put_in_class(view, me, record, least);
             if in_class == Ok(true) || put_in_spare(table, me, record, least) {
                 return Ok(Some(()));
             }
             let mut was_busy = in_class.is_err();
             for shape in [thrifty, least] {
-                if is_thorough || !slabs.is_lacking(shape.chunks) {
-                    match put_in_new(table, me, system, record, shape, among.clone()) {
-                        Ok(true) => return Ok(Some(())),
-                        Ok(false) => slabs.set_lacking(shape.chunks),
-                        Err(Busy) => was_busy = true,
-                    }
+                let is_hopeless = !is_thorough && slabs.is_lacking(shape.chunks);
+                let part = if is_hopeless {
+                    slabs.near_cursor(shape.chunks, &among)
+                } else {
+                    among.clone()
+                };
+                match put_in_new(table, me, system, record, shape, part) {
+                    Ok(true) => return Ok(Some(())),
+                    Ok(false) => slabs.set_lacking(shape.chunks),
+                    Err(Busy) => was_busy = true,
                 }
                 if shape == least {
                     break;
@@ -119,11 +133,16 @@ impl<S: System> Request<'_, S> {
             Ok(None) if thrifty != least => Search::new(table, me).for_bytes(least, among.clone()),
             outcome => outcome,
         };
-        let cure = match self.evicted {
+        let cure = match self.evictions {
             Some(_) => "let go of some objects, or create a larger region",
             None => "remove some objects, allow eviction, or create a larger region",
         };
-        self.insist(true, attempt, evict).ok_or_else(|| {
+        let found = self.insist(true, attempt, evict);
+        if found.is_some_and(|(_, has_evicted)| has_evicted) {
+            // What is left of the chunks that it freed is near the cursor.
+            slabs.set_lacking(least.chunks);
+        }
+        found.map(drop).ok_or_else(|| {
             error(ErrorKind::Exhausted, "the region has no room for the object")
                 .with_request(len)
                 .with_limit("its capacity", view.heap().len())
@@ -132,34 +151,34 @@ impl<S: System> Request<'_, S> {
         })
     }
 
-    /// Repeats `attempt` after each way of making room.
+    /// Repeats `attempt` after each way of making room, and says whether that took eviction.
     fn insist<T>(
-        &mut self,
+        &self,
         needs_chunks: bool,
         attempt: impl Fn(bool) -> Result<Option<T>, Busy>,
         evict: impl Fn(Search<'_>) -> Result<Option<usize>, Busy>,
-    ) -> Option<T> {
+    ) -> Option<(T, bool)> {
         let (table, me) = (self.table, self.me);
         let searches = table.notes(me.seat()).searches.load(Relaxed);
-        let mut is_thorough = self.evicted.is_none() || searches % THOROUGH_EVERY == 0;
+        let mut is_thorough = self.evictions.is_none() || searches % THOROUGH_EVERY == 0;
         let (mut pauses, mut requests, mut has_evicted) = (0, 0, false);
         for _ in 0..ROUNDS {
             let mut outcome = attempt(is_thorough);
-            if let Ok(Some(found)) = outcome {
-                return Some(found);
-            }
-            if is_thorough {
-                self.system.reclaim();
-            }
-            if tidy(table, me) || is_thorough {
-                outcome = attempt(is_thorough);
+            if !matches!(outcome, Ok(Some(_))) {
+                if is_thorough {
+                    self.system.reclaim();
+                }
+                if tidy(table, me) || is_thorough {
+                    outcome = attempt(is_thorough);
+                }
             }
             let was_busy = match outcome {
-                Ok(Some(found)) => return Some(found),
+                Ok(Some(found)) => return Some((found, has_evicted)),
                 other => other.is_err(),
             };
-            let evicted = self.evicted.as_deref_mut().map(|total| {
-                evict(Search::new(table, me)).inspect(|count| *total += count.unwrap_or(0))
+            let evicted = self.evictions.map(|total| {
+                evict(Search::new(table, me))
+                    .inspect(|count| _ = total.fetch_add(count.unwrap_or(0), Relaxed))
             });
             match evicted.unwrap_or(Ok(None)) {
                 Ok(Some(count)) => {
@@ -200,7 +219,7 @@ fn put_in_spare(table: &Table, me: PeerId, record: Record, wanted: Shape) -> boo
     let Table { view, slabs, .. } = table;
     let start = (table.notes(me.seat()).spare.load(Relaxed) as usize).checked_sub(1);
     start.is_some_and(|start| {
-        slabs.peek(view, start).is_some_and(|it| it.shape().serves(wanted) && it.has_room())
+        slabs.descriptor(start).is_some_and(|at| at.seems_empty() && at.seems_to_serve(wanted))
             && slabs.put_at(view, me, start, record, wanted) == Ok(true)
     })
 }

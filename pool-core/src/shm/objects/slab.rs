@@ -7,7 +7,7 @@ use super::claim::Claim;
 use super::classes::{FEW_SLOTS, Shape};
 use super::record::{Place, Record};
 use super::runs::{self, Use};
-use crate::shm::shared_bytes::{SharedBytes, Word};
+use crate::shm::shared_bytes::{Block, Blocks, Word};
 use crate::shm::step::step;
 use crate::shm::view::View;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -32,12 +32,12 @@ const LINK: u32 = 1 << 31;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Descriptor {
     start: usize,
-    bytes: SharedBytes,
+    bytes: Block<DESCRIPTOR_LEN>,
 }
 
 impl Descriptor {
     #[inline]
-    pub(super) fn new(start: usize, bytes: SharedBytes) -> Self {
+    pub(super) fn new(start: usize, bytes: Block<DESCRIPTOR_LEN>) -> Self {
         Self { start, bytes }
     }
 
@@ -62,16 +62,29 @@ impl Descriptor {
         self.bytes.word(field).store(value as u32, Release);
     }
 
-    /// The slab, if it is whole. Without the claim, only its shape and count may be used, as hints.
+    /// Whether an empty slab may be here. It is only a hint without the claim.
     #[inline]
+    pub(super) fn seems_empty(self) -> bool {
+        self.get(USED) == 0
+    }
+
+    /// Whether a slab that serves such objects may be here, likewise.
+    #[inline]
+    pub(super) fn seems_to_serve(self, wanted: Shape) -> bool {
+        self.get(CLASS) == wanted.class as usize && self.get(CHUNKS) >= wanted.chunks
+    }
+
+    /// The slab, if it is whole. Without the claim, only its shape and count may be used, as hints.
+    #[inline(always)]
     pub(super) fn slab(self, view: &View) -> Option<Slab> {
         let (chunks, size) = (self.get(CHUNKS), view.header().chunk_size);
         let bytes = view.heap().get((self.start * size) as u64, chunks as u64 * size as u64)?;
         let shape = Shape::new(self.get(CLASS) as u32, chunks, size)?;
         let slots = match shape.slots {
-            ..=FEW_SLOTS => self.bytes.rest(SLOTS),
+            ..=FEW_SLOTS => self.bytes.bytes().rest(SLOTS),
             many => bytes.rest(bytes.len() - 4 * many),
         };
+        let slots = Blocks::new(slots);
         (runs::use_of(view, self.start) == Use::First).then_some(Slab { at: self, shape, slots })
     }
 
@@ -107,7 +120,7 @@ impl Descriptor {
 pub(super) struct Slab {
     at: Descriptor,
     shape: Shape,
-    slots: SharedBytes,
+    slots: Blocks<4>,
 }
 
 impl Slab {
@@ -138,7 +151,7 @@ impl Slab {
 
     #[inline]
     fn slot(&self, slot: usize) -> Word {
-        self.slots.word(4 * slot)
+        self.slots.word(slot)
     }
 
     /// Gives the record a slot, if there is one.
@@ -166,7 +179,7 @@ impl Slab {
 
     #[inline]
     fn slot_at(&self, offset: u64) -> Option<usize> {
-        let slot = usize::try_from(offset).ok()? / self.shape.stride;
+        let slot = if offset == 0 { 0 } else { usize::try_from(offset).ok()? / self.shape.stride };
         (slot < self.fresh()).then_some(slot)
     }
 

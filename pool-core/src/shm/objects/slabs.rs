@@ -9,9 +9,9 @@ use super::records::{Bits, clear};
 use super::runs;
 use super::slab::{DESCRIPTOR_LEN, Descriptor, Slab};
 use crate::shm::seats::PeerId;
-use crate::shm::shared_bytes::{SharedBytes, Word};
+use crate::shm::shared_bytes::{Blocks, SharedBytes, Word};
 use crate::shm::view::View;
-use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 /// Another process or thread has the claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,14 +32,14 @@ impl Deref for Claimed {
 impl Drop for Claimed {
     #[inline]
     fn drop(&mut self) {
-        self.0.descriptor().claim().give_up();
+        self.0.descriptor().claim().release();
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slabs {
-    descriptors: SharedBytes,
-    /// For each class: the slab that last had room, and a bit for each that has.
+    descriptors: Blocks<DESCRIPTOR_LEN>,
+    /// For each class: the slab that last had room, how many have, and a bit for each that has.
     classes: SharedBytes,
     class_len: usize,
     /// Where a search for free chunks starts.
@@ -52,18 +52,17 @@ impl Slabs {
     /// The bytes of the descriptors, and of the classes.
     pub(super) fn lens(view: &View) -> [u64; 2] {
         let (chunks, classes) = (view.chunks() as u64, classes::count(view.header().chunk_size));
-        [chunks * DESCRIPTOR_LEN as u64, classes as u64 * (4 + Bits::len_for(chunks))]
+        [chunks * DESCRIPTOR_LEN as u64, classes as u64 * (8 + Bits::len_for(chunks))]
     }
 
     pub(super) fn new(view: &View, parts: [SharedBytes; 2], cursor: Word, lacking: Word) -> Self {
-        let ([descriptors, classes], class_len) = (parts, 4 + view.chunks().div_ceil(32) * 4);
-        Self { descriptors, classes, class_len, cursor, lacking }
+        let ([descriptors, classes], class_len) = (parts, 8 + view.chunks().div_ceil(32) * 4);
+        Self { descriptors: Blocks::new(descriptors), classes, class_len, cursor, lacking }
     }
 
     #[inline]
     pub(super) fn descriptor(&self, start: usize) -> Option<Descriptor> {
-        let at = start as u64 * DESCRIPTOR_LEN as u64;
-        self.descriptors.get(at, DESCRIPTOR_LEN as u64).map(|bytes| Descriptor::new(start, bytes))
+        self.descriptors.get(start).map(|bytes| Descriptor::new(start, bytes))
     }
 
     /// The slab at `start` as it seems to be, without its claim.
@@ -73,14 +72,14 @@ impl Slabs {
     }
 
     #[inline]
-    fn class(&self, class: u32) -> Option<(Word, Bits)> {
+    fn class(&self, class: u32) -> Option<(Word, Word, Bits)> {
         let bytes = (class != LARGE)
             .then(|| self.classes.part(class as usize * self.class_len, self.class_len))?;
-        Some((bytes.word(0), Bits(bytes.rest(4))))
+        Some((bytes.word(0), bytes.word(4), Bits::new(bytes.rest(8))))
     }
 
     /// Claims the slab at `start`, if there is one, and repairs what a dead process left of it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(
         &self,
         view: &View,
@@ -90,12 +89,12 @@ impl Slabs {
         let Some(descriptor) = self.descriptor(start) else { return Ok(None) };
         let slab = self.claim_descriptor(view, me, descriptor)?;
         if slab.is_none() {
-            descriptor.claim().give_up();
+            descriptor.claim().release();
         }
         Ok(slab.map(Claimed))
     }
 
-    #[inline]
+    #[inline(always)]
     fn claim_descriptor(
         &self,
         view: &View,
@@ -122,14 +121,19 @@ impl Slabs {
     /// Records whether the slab has room.
     #[inline]
     fn list(&self, slab: &Slab, has_room: bool) {
-        let Some((last, open)) = self.class(slab.shape().class) else { return };
+        let Some((last, count, open)) = self.class(slab.shape().class) else { return };
         let start = slab.descriptor().start();
         match (open.contains(start), has_room) {
             (false, true) => {
+                // In this order a kill leaves the count too high, which only costs searches.
+                count.fetch_add(1, AcqRel);
                 open.insert(start);
                 last.store(start as u32, Relaxed);
             }
-            (true, false) => open.remove(start),
+            (true, false) => {
+                open.remove(start);
+                count.fetch_sub(1, AcqRel);
+            }
             _ => {}
         }
     }
@@ -163,7 +167,8 @@ impl Slabs {
         record: Record,
         wanted: Shape,
     ) -> Result<bool, Busy> {
-        let Some((last, open)) = self.class(wanted.class) else { return Ok(false) };
+        let class = self.class(wanted.class).filter(|(_, count, _)| count.load(Relaxed) != 0);
+        let Some((last, _, open)) = class else { return Ok(false) };
         let mut outcome = Ok(false);
         for start in open.members(last.load(Relaxed) as usize) {
             match self.put_at(view, me, start, record, wanted) {
@@ -185,6 +190,17 @@ impl Slabs {
         (1..=chunks).contains(&(self.lacking.load(Relaxed) as usize))
     }
 
+    /// Has the next search for free chunks start here.
+    pub(super) fn look_from(&self, chunk: usize) {
+        self.cursor.store(chunk as u32, Relaxed);
+    }
+
+    /// The chunks where a slab of that many was last made or freed, and a few more.
+    pub(super) fn near_cursor(&self, chunks: usize, among: &Range<usize>) -> Range<usize> {
+        let cursor = (self.cursor.load(Relaxed) as usize).min(among.end);
+        cursor..among.end.min(cursor + chunks + 64)
+    }
+
     /// Puts the record in a new slab, somewhere `among` those chunks.
     pub(super) fn put_in_new(
         &self,
@@ -199,7 +215,7 @@ impl Slabs {
         for mut part in [cursor..among.end, among.start..among.end.min(cursor + shape.chunks)] {
             while let Some(start) = runs::find_free(view, part.clone(), shape.chunks) {
                 if self.make_at(view, me, start, record, shape) {
-                    self.cursor.store((start + shape.chunks) as u32, Relaxed);
+                    self.look_from(start + shape.chunks);
                     return Ok(true);
                 }
                 (part.start, outcome) = (start + 1, Err(Busy));
@@ -219,7 +235,7 @@ impl Slabs {
         let Ok(found) = self.claim_descriptor(view, me, at) else { return false };
         let made = found.is_none().then(|| at.make(view, shape)).flatten();
         let is_in = made.is_some_and(|slab| self.put(&slab, record));
-        at.claim().give_up();
+        at.claim().release();
         is_in
     }
 

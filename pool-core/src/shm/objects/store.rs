@@ -81,12 +81,15 @@ impl Store {
         may_evict: bool,
         system: &impl System,
     ) -> Result<Found, Error> {
-        let (table, me, key) = (&self.table, self.me, name.map(Key::of).transpose()?);
+        let (table, me, mut buffer) = (&self.table, self.me, None);
         let tail = tail_len(name.map_or(0, <[u8]>::len));
         // A long name after whole pages must not cost them their alignment.
-        let footprint =
-            len.saturating_add(if len % 4096 == 0 { tail.next_multiple_of(4096) } else { tail });
-        if footprint > table.largest() {
+        let padded = if len.is_multiple_of(4096) { tail.next_multiple_of(4096) } else { tail };
+        let key = match name {
+            Some(name) => Some(Key::of(name, &mut buffer)?),
+            None => None,
+        };
+        if len.saturating_add(padded) > table.largest() {
             return Err(error(
                 ErrorKind::TooLarge,
                 "the object is larger than the region has room for",
@@ -98,27 +101,29 @@ impl Store {
         if let Some(key) = &key {
             self.check_rivals(key, None, system)?;
         }
-        let mut evicted = 0;
-        let mut request = Request { table, me, system, evicted: may_evict.then_some(&mut evicted) };
-        let outcome = request.record().and_then(|record| {
-            let state = record.begin(key.as_ref(), len);
-            step("create: begun");
-            let named =
-                key.as_ref().map_or(Ok(()), |key| self.take_name(key, record, state, system));
-            let placed = named.and_then(|()| request.bytes(record, footprint)).and_then(|()| {
-                let contents = record.contents(&table.view);
-                let contents = contents.filter(|it| (it.0.len(), it.1.len()) == (len, tail));
-                let (bytes, after) = contents.ok_or(Damage("a new object's record has changed"))?;
-                after.write(&name.unwrap_or_default()[..tail]);
-                step("create: placed");
-                Ok(Found { id: record.id(state), bytes })
-            });
-            placed.inspect_err(|_| abandon(table, me, record))
-        });
-        if evicted > 0 {
-            self.evictions.fetch_add(evicted, Relaxed);
+        let request =
+            Request { table, me, system, evictions: may_evict.then_some(&self.evictions) };
+        let record = request.record()?;
+        let state = record.begin(key.as_ref(), len);
+        step("create: begun");
+        let give_up = |error| {
+            abandon(table, me, record);
+            error
+        };
+        if let Some(key) = &key {
+            self.take_name(key, record, state, system).map_err(give_up)?;
         }
-        outcome
+        request.bytes(record, len + padded).map_err(give_up)?;
+        let contents = record.contents(&table.view);
+        let Some((bytes, after)) = contents.filter(|it| (it.0.len(), it.1.len()) == (len, tail))
+        else {
+            return Err(give_up(Damage("a new object's record has changed").into()));
+        };
+        if let Some(name) = name.filter(|_| tail > 0) {
+            after.write(name);
+        }
+        step("create: placed");
+        Ok(Found { id: record.id(state), bytes })
     }
 
     /// Lists the name and then looks for others who have. Of two who race, at least one sees the
@@ -196,7 +201,8 @@ impl Store {
     #[inline]
     pub fn seal(&self, id: ObjectId) {
         let (table, Some(record)) = (&self.table, self.record(id)) else { return };
-        let (state, key) = (record.state().with(Phase::Writing), record.key());
+        let state = record.state().with(Phase::Writing);
+        let bell = record.key(&mut None).map(|key| table.seal_bell(key.hash()));
         if table.boot().load(Relaxed) != 0 {
             record.set_checksum(checksum(table, record, state));
         }
@@ -206,8 +212,8 @@ impl Store {
         record.change(state, Phase::Sealed);
         step("seal: sealed");
         // Whatever is left to the claim's holder is done when the caller lets go.
-        record.claim().give_up();
-        if let Some(bell) = key.map(|key| table.seal_bell(key.hash()))
+        record.claim().release();
+        if let Some(bell) = bell
             && bell
                 .fetch_update(SeqCst, SeqCst, |it| (it & 1 != 0).then(|| it.wrapping_add(1)))
                 .is_ok()
@@ -273,7 +279,8 @@ impl Store {
     /// Holds the sealed object that has this name.
     #[inline]
     pub fn find(&self, name: &[u8]) -> Result<Option<Found>, Error> {
-        let key = Key::of(name)?;
+        let mut buffer = None;
+        let key = Key::of(name, &mut buffer)?;
         let found = self.table.names.search(&key, |index| {
             let record = self.table.records.get(index)?;
             let state = record.state();
@@ -290,7 +297,7 @@ impl Store {
         name: &[u8],
         then: impl FnOnce(&AtomicU32, u32) -> T,
     ) -> Result<T, Error> {
-        let bell = self.table.seal_bell(Key::of(name)?.hash());
+        let bell = self.table.seal_bell(Key::of(name, &mut None)?.hash());
         let value = bell.fetch_or(1, SeqCst) | 1;
         write_then_read();
         Ok(then(&bell, value))
@@ -329,7 +336,7 @@ impl Store {
         self.row.add(record.index());
         let is_removed = mark_removed(record, state);
         step("remove: marked");
-        if is_removed && let Some(key) = record.key() {
+        if is_removed && let Some(key) = record.key(&mut None) {
             self.table.names.remove(&key, record.index());
         }
         self.let_go(record);

@@ -8,7 +8,7 @@ use super::slabs::Slabs;
 use crate::shm::areas::NewArea;
 use crate::shm::errors::{Damage, error, invalid};
 use crate::shm::header::OBJECT_CAPACITY;
-use crate::shm::shared_bytes::{SharedBytes, Word};
+use crate::shm::shared_bytes::{Block, Blocks, SharedBytes, Word};
 use crate::shm::view::View;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::{Error, ErrorKind};
@@ -43,8 +43,8 @@ pub struct Table {
     pub(super) slabs: Slabs,
     /// The removed objects whose slabs were busy when their turn came.
     pub(super) deferred: Bits,
-    head: SharedBytes,
-    notes: SharedBytes,
+    head: Block<HEAD_LEN>,
+    notes: Blocks<NOTES_LEN>,
     chunks: usize,
     largest: usize,
 }
@@ -101,7 +101,7 @@ impl Table {
 
     fn new(view: &View, bytes: SharedBytes) -> Result<Self, Error> {
         let damaged = Damage("the table of objects does not fit in its area");
-        let head = bytes.get(0, HEAD_LEN as u64).ok_or(damaged)?;
+        let head = Blocks::<HEAD_LEN>::new(bytes).get(0).ok_or(damaged)?;
         let (version, capacity) = (head.word(0).load(Relaxed), head.word(CAPACITY).load(Relaxed));
         if version != VERSION {
             return Err(error(ErrorKind::Incompatible, "the table of objects has another version")
@@ -131,9 +131,9 @@ impl Table {
             names: Names::new(names, capacity),
             holds: Holds::new(head.word(SEATS_USED), tenants, rows),
             slabs: Slabs::new(view, [descriptors, classes], cursor, lacking),
-            deferred: Bits(deferred),
+            deferred: Bits::new(deferred),
             head,
-            notes,
+            notes: Blocks::new(notes),
             chunks,
             largest: own.start.min(chunks).max(chunks.saturating_sub(own.end))
                 * view.header().chunk_size,
@@ -224,8 +224,12 @@ impl Table {
 
     #[inline]
     pub(super) fn notes(&self, seat: usize) -> Notes {
-        let notes = self.notes.part(seat * NOTES_LEN, NOTES_LEN);
-        let [spare, record, credit, searches] = [0, 4, 8, 12].map(|at| notes.word(at));
-        Notes { spare, record, credit, searches }
+        let notes = self.notes.get(seat).expect("the region has that seat");
+        Notes {
+            spare: notes.word(0),
+            record: notes.word(4),
+            credit: notes.word(8),
+            searches: notes.word(12),
+        }
     }
 }
