@@ -42,3 +42,23 @@ fn native_every_part_of_a_region_far_above_the_memlock_limit_gets_a_key() {
         assert!(loan.to_vec() == unsafe { there.read() } && loan.to_vec() != [0; 8]);
     });
 }
+
+#[test]
+fn native_a_device_fills_an_object_and_another_seat_gets_its_own_key_for_it() {
+    let _turn = alone();
+    let Some(_) = ring() else { return };
+    as_user(2 * MIB, || {
+        let writer = Region::builder(16 * MIB).build().unwrap();
+        let (reader, mut rings) = (writer.reopen().unwrap(), [(); 2].map(|()| ring().unwrap()));
+        let windows = writer.windows(IoUring::new(&rings[0]).unwrap()).build().unwrap();
+        let mut unsealed = writer.objects().unwrap().create(8).unwrap();
+        let guard = windows.acquire(&mut unsealed).unwrap();
+        assert!(reads_through(&mut rings[0], guard.as_mut_ptr(), *guard.keys()));
+        drop(guard);
+        let held = reader.objects().unwrap().get(unsealed.seal().unwrap().id()).unwrap();
+        assert_ne!(held.to_vec(), [0; 8]);
+        let windows = reader.windows(IoUring::new(&rings[1]).unwrap()).build().unwrap();
+        let guard = windows.acquire(&held).unwrap();
+        assert!(reads_through(&mut rings[1], guard.as_mut_ptr(), *guard.keys()));
+    });
+}

@@ -43,7 +43,7 @@ fn victim(region: &Region, sealed: &AtomicU64) {
 }
 
 #[test]
-fn a_kill_at_any_step_tears_no_object_and_all_space_comes_back() {
+fn a_kill_at_any_step_tears_no_object_and_all_space_comes_back_native() {
     for step in STEPS.split(", ") {
         assert!(is_killed_at(step, 0), "the victim never comes to {step:?}");
         (1..).take_while(|&nth| is_killed_at(step, nth)).for_each(drop);

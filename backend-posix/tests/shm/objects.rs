@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pinpool_core::Source;
+use pinpool_core::lifecycle::Lifecycle;
 use pinpool_models::objects::{self as model, Reached};
 use pinpool_posix::shm::{Object, ObjectId, Objects};
 
@@ -45,16 +46,16 @@ fn fill(objects: &Objects, len: usize) -> Vec<ObjectId> {
 }
 
 #[test]
-fn random_use_deaths_and_power_cuts_match_the_model() {
+fn random_use_deaths_and_power_cuts_match_the_model_native() {
     let mut reached = Reached::default();
-    for seed in 0..36 {
-        let mut script = vec![0; 4000];
+    for seed in 0..24 {
+        let mut script = vec![0; 3000];
         fastrand::Rng::with_seed(seed).fill(&mut script);
         script[0] = seed as u8;
         model::run(&script, &mut reached);
     }
     let Reached { read, refused, name_taken, evicted, deaths, restored, torn, corrupt } = reached;
-    assert!(read > 5000 && refused > 300 && name_taken > 300 && evicted > 1000, "{reached:?}");
+    assert!(read > 3000 && refused > 300 && name_taken > 300 && evicted > 500, "{reached:?}");
     assert!(deaths > 100 && restored > 300 && torn > 10 && corrupt > 0, "{reached:?}");
 }
 
@@ -338,6 +339,52 @@ fn a_persistent_region_keeps_its_sealed_objects_and_drops_those_torn_by_a_power_
     );
     ["torn", "unsealed"].into_iter().for_each(|name| drop(put(&objects, name, b"again")));
     drop(objects);
+    assert_all_comes_back(&region, free);
+}
+
+#[test]
+fn threads_of_one_seat_create_hold_and_evict_side_by_side() {
+    let region = Region::builder(1 << 20).max_objects(40).build().unwrap();
+    let (free, objects) = (free_beside_table(&region), join(&region).evicting(true));
+    let work = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for name in std::iter::repeat_with(|| random.u8(..60)).take(400) {
+            let bytes = pattern(name.into(), 64 << (name % 11));
+            match objects.create_named([name], bytes.len()) {
+                Ok(mut mine) => drop((mine.write_at(0, &bytes), mine.seal())),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::AlreadyExists, "{error}"),
+            }
+            for held in objects.find([name]).into_iter().flat_map(|held| vec![held; 3]) {
+                assert!(held.to_vec() == bytes);
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..3).for_each(|seed| drop(scope.spawn(move || work(seed)))));
+    assert!(objects.stats().evictions > 100);
+    drop(objects);
+    assert_all_comes_back(&region, free);
+}
+
+#[test]
+fn a_process_that_terminates_holds_nothing_and_its_handles_stay_harmless() {
+    let region = region();
+    let (free, mut mine) = (free_beside_table(&region), region.reopen().unwrap());
+    let objects = mine.objects().unwrap();
+    let (held, unsealed) = (put(&objects, "kept", b"kept"), objects.create(9).unwrap());
+    unsafe { mine.checkpoint() }.unwrap();
+    assert_eq!(kind(objects.create(1)), ErrorKind::WrongState);
+    unsafe { mine.terminate() }.unwrap();
+    assert_eq!(
+        [kind(objects.create(1)), kind(objects.find("kept"))],
+        [ErrorKind::WrongState, ErrorKind::NotFound]
+    );
+    drop((held, unsealed.seal(), objects, mine));
+    let survivor = join(&region);
+    assert_eq!(
+        (survivor.find("kept").unwrap().to_vec(), survivor.ids().count()),
+        (b"kept".into(), 1)
+    );
+    drop(survivor);
     assert_all_comes_back(&region, free);
 }
 

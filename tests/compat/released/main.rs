@@ -29,7 +29,8 @@ fn echo(region: &Region) -> Result<(), Box<dyn Error>> {
 
 /// Overwrites every chunk that it can claim, and says how many bytes that was.
 fn overwrite_free_chunks(region: &Region) -> usize {
-    let segments = std::iter::from_fn(|| region.acquire(1, 1).ok());
+    let claims = |len| std::iter::from_fn(move || region.acquire(len, 1).ok());
+    let segments = [1 << 20, 1 << 16, 1].into_iter().flat_map(claims);
     // SAFETY: the segment is this process's own.
     let segments = segments.inspect(|it| unsafe { it.as_ptr().write_bytes(0xff, it.len()) });
     segments.map(|segment| segment.len()).sum()

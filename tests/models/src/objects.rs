@@ -350,22 +350,26 @@ impl World<'_> {
         let table = view.find_area(Table::NAME).ok().flatten().map(|area| area.place());
         let among = match (place % 8, table) {
             (0, _) => self.bytes.part(4096, 4096),
-            (1, _) | (_, None) => view.heap(),
+            (1, _) | (_, None) => view.heap().part(near % view.chunks() * 4096 + 3584, 512),
             (_, Some(table)) => table,
         };
         // Most words are zero, and mean nothing yet.
-        let words = (among.len() / 4).max(1);
-        let word = |at: usize| unsafe { among.as_ptr().cast::<u32>().add(at % words) };
-        let start = (place / 8 * 256 + near) * words / 8192;
-        let in_use = (start..start + 256).map(word).find(|it| unsafe { it.read() } != 0);
-        let word = in_use.filter(|_| bits % 8 != 0).unwrap_or(word(start));
+        let words = unsafe {
+            std::slice::from_raw_parts(among.as_ptr().as_ptr().cast::<u32>(), among.len() / 4)
+        };
+        let start = (place / 8 * 256 + near) * words.len() / 8192;
+        let in_use = words[start..]
+            .iter()
+            .enumerate()
+            .filter(|it| *it.1 != 0 || bits % 8 == 0)
+            .nth(near % 8);
+        let Some((skip, _)) = in_use else { return };
+        let word = unsafe { among.as_ptr().cast::<u32>().add(start + skip) };
         let value = match bits % 2 {
             0 => u32::from_ne_bytes([(); 4].map(|()| self.byte() as u8)),
             _ => (unsafe { word.read() }) ^ 1 << (bits / 8),
         };
-        if among.len() >= 4 {
-            unsafe { word.write(value) };
-        }
+        unsafe { word.write(value) };
     }
 
     fn finish(mut self, free: usize) {
