@@ -78,7 +78,7 @@ pub(super) fn require_owner(owner: Process) -> Result<(), Error> {
         .with_cure("make a new group and rings after a fork"))
 }
 
-/// Runs `create`, which makes the kernel charge a ring's own pages to the memlock limit. If they do
+/// Runs `create`, for which some kernels charge a ring's own pages to the memlock limit. If they do
 /// not fit, the process's pools and caches release what is idle.
 pub(super) fn with_room<T>(
     group: Option<&Shared>,
@@ -92,21 +92,70 @@ pub(super) fn with_room<T>(
             Err(cause) => cause,
         };
         let error = os::error(NAME, what, &cause);
-        match (cause.raw_os_error(), memlock::budget()) {
-            (Some(libc::ENOMEM), budget) if budget < usize::MAX => {
-                if std::mem::replace(&mut has_waited, true) && !Allowances::MEMLOCK.make_way(1) {
-                    return Err(error
-                        .with_limit("RLIMIT_MEMLOCK", budget)
-                        .with_cure("rings count too: make them first, or raise `ulimit -l`"));
+        return Err(match cause.raw_os_error() {
+            Some(libc::ENOMEM) => {
+                if !std::mem::replace(&mut has_waited, true) || Allowances::MEMLOCK.make_way(1) {
+                    group.into_iter().for_each(Shared::wait_for_members);
+                    continue;
                 }
-                group.into_iter().for_each(Shared::wait_for_members);
+                match memlock::budget() {
+                    usize::MAX => error,
+                    budget => error
+                        .with_limit("RLIMIT_MEMLOCK", budget)
+                        .with_cure("rings count too: make them first, or raise `ulimit -l`"),
+                }
             }
-            (Some(libc::EPERM | libc::ENOSYS), _) => {
-                return Err(
-                    error.with_cure("check kernel.io_uring_disabled and the seccomp filter")
-                );
+            Some(libc::EPERM | libc::ENOSYS) => {
+                error.with_cure("check kernel.io_uring_disabled and the seccomp filter")
             }
-            _ => return Err(error),
+            _ => error,
+        });
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use pinpool_core::registrar::Limits;
+    use pinpool_core::{Access, Pool, Registrar, Segment, testing::MockSource};
+
+    use super::*;
+
+    /// Says that it draws on the memlock limit, whoever runs the test.
+    struct Limited;
+
+    #[allow(unsafe_code, reason = "two methods of the trait are `unsafe`")]
+    impl Registrar for Limited {
+        type Key = ();
+
+        fn name(&self) -> &'static str {
+            "limited"
         }
+
+        fn limits(&self) -> Limits {
+            let mut limits = Limits::default();
+            limits.allowances = Allowances::MEMLOCK;
+            limits
+        }
+
+        unsafe fn register(&self, _: &Segment, _: Access) -> Result<(), Error> {
+            Ok(())
+        }
+
+        unsafe fn deregister(&self, _: &Segment, (): &()) -> Result<(), Error> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_ring_that_is_charged_takes_the_room_of_idle_memory_and_no_other() {
+        let pool = Pool::builder(MockSource::new()).register(Limited).build().unwrap();
+        let create = || match pool.stats().registered_bytes {
+            0 => Ok(()),
+            _ => Err(io::Error::from_raw_os_error(libc::ENOMEM)),
+        };
+        let buffer = pool.alloc(64).unwrap();
+        assert_eq!(with_room(None, "no ring", create).unwrap_err().kind(), ErrorKind::Exhausted);
+        drop(buffer);
+        assert_eq!(with_room(None, "no ring", create), Ok(()));
     }
 }

@@ -204,7 +204,7 @@ fn native_a_ring_joins_when_idle_memory_has_used_up_the_limit() {
         let group = Group::new().unwrap();
         let (pool, first) = (pool(&group), Ring::new(&group).unwrap());
         let all: Vec<_> = std::iter::from_fn(|| pool.alloc(4096).ok()).collect();
-        // Older kernels do not charge for rings.
+        // Only some kernels charge for rings.
         if let Err(error) = Ring::new(&group) {
             assert!(error.to_string().contains("RLIMIT_MEMLOCK is 8 MiB"), "{error}");
         }

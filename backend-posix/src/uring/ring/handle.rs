@@ -85,7 +85,7 @@ impl RingBuilder {
     }
 
     /// How many requests one system call can submit: 64 by default, and 32,768 at most. It does not
-    /// limit how many are in flight. Recent kernels charge a ring to the memlock limit, at about 100
+    /// limit how many are in flight. Some kernels charge a ring to the memlock limit, at about 100
     /// bytes an entry and two pages at least.
     pub fn entries(self, entries: u32) -> Self {
         Self { entries, ..self }
