@@ -186,6 +186,9 @@ pub fn native_the_rings_end_takes_back_forgotten_requests_and_those_of_a_panic()
         [(); 2].map(|()| UnixStream::pair().unwrap());
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let ring = ring;
+        // This keeps the descriptor open, so that closing it cannot be what ends the requests.
+        let other = Pool::builder(Mmap::new()).build().unwrap();
+        std::mem::forget(ring.provide(other.reserve(8).build().unwrap(), 1).unwrap());
         std::mem::forget(submitted(&ring, ring.read_at(first, pool.alloc(8).unwrap(), 8, 0)));
         let _pending = submitted(&ring, ring.recv(second, pool.alloc(8).unwrap(), 8));
         assert_eq!(pool.stats().live_blocks, 2);
