@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
-use pinpool::{Error, ErrorKind};
+use pinpool::{Error, ErrorKind, ThreadSlot};
 
 use crate::args::{self, Context, alignment, output};
 use crate::error::{call, pinpool_error, pinpool_status};
@@ -66,9 +66,14 @@ pub unsafe extern "C" fn pinpool_pool_alloc_batch(
 ) -> pinpool_status {
     call(error, || {
         let (blocks, it) = (args::outputs(blocks, count, "blocks")?, get(pool)?);
+        let (thread, align) = (ThreadSlot::current(), alignment(align));
         it.pool.all_or_nothing(|| {
             let filled = blocks.iter_mut().try_for_each(|block| {
-                *block = it.pool.alloc_aligned(size, alignment(align))?.into_raw().as_ptr().cast();
+                let ptr = match it.pool.alloc_raw_cached(thread, size, align) {
+                    Some(ptr) => ptr,
+                    None => it.pool.alloc_aligned(size, align)?.into_raw(),
+                };
+                *block = ptr.as_ptr().cast();
                 Ok(())
             });
             filled.inspect_err(|_| _ = free_all(it, blocks))
@@ -78,8 +83,12 @@ pub unsafe extern "C" fn pinpool_pool_alloc_batch(
 
 /// Frees the blocks that are not NULL, and returns the first failure.
 unsafe fn free_all(it: &pinpool_pool, blocks: &mut [*mut c_void]) -> Result<(), Error> {
-    let mut first = None;
-    it.pool.free_batch(blocks.iter_mut().filter(|block| !block.is_null()).filter_map(|block| {
+    let (thread, mut first) = (ThreadSlot::current(), None);
+    it.pool.free_batch(blocks.iter_mut().filter_map(|block| {
+        if it.pool.free_raw_cached(thread, NonNull::new(block.cast())?).is_some() {
+            *block = null_mut();
+            return None;
+        }
         let buffer = it.pool.from_raw(block.cast()).inspect(|_| *block = null_mut());
         buffer.map_err(|error| _ = first.get_or_insert(error)).ok()
     }));
