@@ -62,6 +62,14 @@ const IN_C: &[(&str, &str)] = &[
         "continue or restart it first",
         "give pinpool_notify PINPOOL_CONTINUE or PINPOOL_RESTART first",
     ),
+    (
+        "call on the ring's thread; a `uring::Group` lets any thread grow and trim the pool",
+        "call on the ring's thread, or make the ring without IORING_SETUP_SINGLE_ISSUER",
+    ),
+    (
+        "pin it in pieces, with a cache's `acquire_strided`",
+        "lease it from a cache in smaller pieces",
+    ),
     // The registration cache.
     ("max_bytes", "cache_max_bytes"),
     ("max_regions", "cache_max_regions"),

@@ -23,7 +23,7 @@ const RUST_ONLY_PHRASES: &[&str] = &[
     "{name}={value} is not applied, as the source is not an `Mmap` from `Settings::mmap`",
 ];
 /// The commands that a message may quote.
-const COMMANDS: &[&str] = &["ulimit ", "pinpool ", "rdma ", "sysctl ", "modprobe "];
+const COMMANDS: &[&str] = &["ulimit ", "pinpool ", "rdma ", "sysctl ", "modprobe ", "nvidia-smi"];
 /// Words for things that C lacks, or calls something else.
 const RUST_WORDS: &[&str] = &["guard", "guards", "builder", "clone", "drop", "borrow", "trait"];
 /// What comes just before a literal that is not an error's text.

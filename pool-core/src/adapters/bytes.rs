@@ -33,6 +33,7 @@ impl<K: Send + Sync + 'static> Buffer<K> {
     /// with the last clone or slice. This takes one small record from the global allocator.
     ///
     /// [`Pool::keys_of`](crate::Pool::keys_of) finds the keys from any slice that is not empty.
+    /// [`into_frozen`](Self::into_frozen) gives slices that carry them.
     ///
     /// ```
     /// use bytes::BufMut;

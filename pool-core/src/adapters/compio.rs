@@ -21,12 +21,15 @@ macro_rules! sendable {
 macro_rules! fillable {
     ($($type:ident),+) => {$(
         /// As with a `Vec`, a read starts at the first byte. The capacity never grows.
+        ///
+        /// compio makes `as_uninit` safe although it covers the initialised bytes, for a `Vec` too.
+        /// Writing an uninitialised byte over one of those, and then reading it, is undefined.
         impl<K: 'static, M: Readable> IoBufMut for $type<K, M> {
             #[inline]
             fn as_uninit(&mut self) -> &mut [MaybeUninit<u8>] {
                 let (ptr, capacity) = ($type::as_mut_ptr(self), $type::capacity(self));
-                // SAFETY: the capacity has no other owner. compio's contract is that only
-                // initialised bytes are written to the result.
+                // SAFETY: the capacity has no other owner. The trait requires the initialised bytes
+                // to be included, and compio itself writes only initialised ones over them.
                 unsafe { core::slice::from_raw_parts_mut(ptr.cast(), capacity) }
             }
         }

@@ -119,7 +119,8 @@ impl RegistrarList {
     /// and every [`KeyList`] stops giving its keys. The name is free again; the index is never reused.
     ///
     /// Nothing is deregistered here, so keys that are borrowed or in flight go on working. See
-    /// [`Removed`] for when they end, and for how to end them at once.
+    /// [`Removed`] for when they end, and for how to end them at once. Allocations that wait for
+    /// memory are woken.
     pub fn remove(&self, name: &str) -> Result<Removed, Error> {
         let members = self.members();
         let removed = find(&members, name).filter(|member| member.remove());

@@ -157,7 +157,11 @@ impl Member {
 
     /// Stops it from registering, and says whether this call was the one to do so.
     pub(super) fn remove(&self) -> bool {
-        self.change(|_| !self.label.is_removed.swap(true, Relaxed))
+        let allowances = self.limits().allowances;
+        let is_first = self.change(|_| !self.label.is_removed.swap(true, Relaxed));
+        // Allocations may be waiting for room that this member no longer limits.
+        allowances.room_returned();
+        is_first
     }
 
     /// Counts a registration that is about to be made, unless the member has been removed.
@@ -243,6 +247,7 @@ impl Member {
     ///
     /// The member's device is using none of them.
     pub(super) unsafe fn deregister_all(&self) -> Result<(), Error> {
+        let allowances = self.limits().allowances;
         let (mut backoff, mut result) = (Backoff::default(), Ok(()));
         let is_pending = || self.state.lock().pending > 0;
         (0..WAITS).take_while(|_| is_pending()).for_each(|_| backoff.wait());
@@ -257,6 +262,7 @@ impl Member {
             let undone = registration.map(|it| unsafe { self.deregister(&it, false) });
             result = result.and(undone.unwrap_or(Ok(())));
         }
+        allowances.room_returned();
         result
     }
 }

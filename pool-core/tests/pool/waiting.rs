@@ -187,3 +187,14 @@ fn a_request_that_an_arena_can_never_align_fails_once_the_pool_is_empty() {
     assert_eq!(kind(hopeless.run().unwrap()), ErrorKind::Exhausted);
     next.run().unwrap().unwrap();
 }
+
+#[test]
+fn a_request_is_woken_when_the_registrar_that_was_full_leaves_its_list() {
+    let list = pinpool_core::registrar::RegistrarList::new();
+    list.push("nic", MockRegistrar::new("nic").with_limits(|it| it.max_bytes = MIB)).unwrap();
+    let pool = Pool::builder(MockSource::new()).register(list.clone()).build().unwrap();
+    let _all = pool.alloc(MIB).unwrap();
+    let mut task = Task::waiting(pool.alloc_async(4096, 8));
+    list.remove("nic").unwrap();
+    assert!(task.run().is_some_and(|outcome| outcome.is_ok()));
+}

@@ -37,7 +37,8 @@ pub struct Frozen<K = (), M: Mode = Host>(
 );
 
 impl<K, M: Mode> Buffer<K, M> {
-    /// Shares its initialised bytes. It costs what [`into_part`](Self::into_part) does.
+    /// Shares its initialised bytes. It costs what [`into_part`](Self::into_part) does. For the
+    /// `bytes` crate's `Bytes`, which has no keys, there is `freeze` under the feature `bytes`.
     #[allow(clippy::result_large_err, reason = "the caller must get the buffer back")]
     pub fn into_frozen(self) -> Result<Frozen<K, M>, Refused<Self>> {
         self.into_part().map(Frozen)
