@@ -41,12 +41,13 @@ mod neighbours {
         }
     }
 
-    #[cfg(loom)]
     impl Allowances {
+        /// There is no one to ask.
         pub fn make_way(self, _: usize) -> bool {
             false
         }
 
+        /// There is no one to wake.
         pub fn room_returned(self) {}
     }
 }

@@ -119,8 +119,8 @@ impl RegistrarList {
     /// and every [`KeyList`] stops giving its keys. The name is free again; the index is never reused.
     ///
     /// Nothing is deregistered here, so keys that are borrowed or in flight go on working. See
-    /// [`Removed`] for when they end, and for how to end them at once. Allocations that wait for
-    /// memory are woken.
+    /// [`Removed`] for when they end, and for how to end them at once. With `std`, allocations that
+    /// wait for memory are woken; without it, poll their pool.
     pub fn remove(&self, name: &str) -> Result<Removed, Error> {
         let members = self.members();
         let removed = find(&members, name).filter(|member| member.remove());
