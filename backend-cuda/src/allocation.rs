@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use pinpool_core::{Error, ErrorKind, MemoryKind, Segment};
 
 use crate::driver::error;
+use crate::home::Home;
 use crate::sys::*;
 use crate::{Context, chunks, direct};
 
@@ -27,18 +29,20 @@ impl Context {
     ///
     /// On a miss, the cache then sets `SYNC_MEMOPS` on the allocation, and registers it through a
     /// dma-buf where the GPU and the registrar can. A virtual-memory range cannot have that
-    /// attribute, so this context gets `CU_CTX_SYNC_MEMOPS` when the first one is seen.
+    /// attribute, so this context gets `CU_CTX_SYNC_MEMOPS` when the first one is seen. That call waits
+    /// for a thread that is blocked in a launch. If one may wait for this thread, set the flag at start-up.
     pub fn device_allocation(&self, ptr: *const u8) -> Result<Option<Segment>, Error> {
         let found = self.look_up(ptr)?.filter(|(found, _)| found.kind() == MemoryKind::Device);
-        Ok(found.map(|(found, is_chunk)| {
-            if is_chunk {
+        Ok(found.map(|(found, is_virtual)| {
+            if is_virtual {
                 self.synchronize_all_copies();
+                self.note_asking();
             }
             found.with_exporter(direct::lend_dma_buf)
         }))
     }
 
-    /// The allocation at `ptr`, and whether it is one chunk of a larger reservation.
+    /// The allocation at `ptr`, and whether it is in a virtual-memory range.
     fn look_up(&self, ptr: *const u8) -> Result<Option<(Segment, bool)>, Error> {
         let (mut kind, mut managed, mut id, mut start, mut len) =
             (0_u32, 0_u32, 0_u64, 0_usize, 0_usize);
@@ -56,19 +60,9 @@ impl Context {
             (&raw mut start).cast(),
             (&raw mut len).cast(),
         ];
-        let (mut mapped, mut mapped_len, mut is_mapped) = (0, 0, false);
-        // SAFETY: each value is as large as its attribute, and the others are writable.
+        // SAFETY: each value is as large as its attribute.
         self.call("cannot look up a pointer", |api| unsafe {
-            let code = (api.cuPointerGetAttributes)(
-                5,
-                which.as_mut_ptr(),
-                values.as_mut_ptr(),
-                ptr.addr(),
-            );
-            is_mapped = values[0].cast::<u32>().read() != 0
-                && (api.cuMemGetAddressRange_v2)(&mut mapped, &mut mapped_len, ptr.addr())
-                    == CUDA_SUCCESS;
-            code
+            (api.cuPointerGetAttributes)(5, which.as_mut_ptr(), values.as_mut_ptr(), ptr.addr())
         })?;
         let kind = match kind {
             _ if managed != 0 => {
@@ -81,18 +75,30 @@ impl Context {
         let describe = |start, len| {
             Some(Segment::new(NonNull::new(ptr.cast_mut().with_addr(start))?, len).with_kind(kind))
         };
-        // The attributes give the whole reservation, but the id of the chunk at `ptr`.
-        Ok(
-            if is_mapped
-                && start <= mapped
-                && mapped_len < len
-                && mapped - start <= len - mapped_len
+        let home = Home::of(self.driver(), ptr.addr());
+        let is_virtual = home.is_some_and(Home::is_virtual);
+        // The attributes give the whole reservation, but the id of the chunk at `ptr`. Only a context
+        // of the memory's own GPU tells the chunk's bounds.
+        let chunk =
+            self.mapped_range(ptr.addr()).or_else(|| home?.context(None)?.mapped_range(ptr.addr()));
+        Ok(match chunk {
+            Some(chunk)
+                if start <= chunk.start && chunk.end <= start + len && chunk.len() < len =>
             {
-                let id = chunks::id(mapped..mapped + mapped_len, id);
-                describe(mapped, mapped_len).map(|chunk| (chunk.with_chunk_id(id), true))
-            } else {
-                describe(start, len).map(|whole| (whole.with_allocation_id(id), false))
-            },
-        )
+                let id = chunks::id(chunk.clone(), id);
+                describe(chunk.start, chunk.len()).map(|chunk| (chunk.with_chunk_id(id), true))
+            }
+            // With no id, it is never cached.
+            None if is_virtual => describe(start, len).map(|whole| (whole, true)),
+            _ => describe(start, len).map(|whole| (whole.with_allocation_id(id), is_virtual)),
+        })
+    }
+
+    fn mapped_range(&self, addr: usize) -> Option<Range<usize>> {
+        let (api, mut start, mut len) = (&self.driver().api, 0, 0);
+        // SAFETY: both results are writable.
+        let code =
+            self.enter(|| unsafe { (api.cuMemGetAddressRange_v2)(&mut start, &mut len, addr) });
+        (code == Ok(CUDA_SUCCESS)).then_some(start..start + len)
     }
 }

@@ -1,12 +1,13 @@
 //! Contexts, and making one current for the length of a call.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Weak};
 use std::{mem, ptr};
 
 use pinpool_core::{Error, ErrorKind};
@@ -47,6 +48,8 @@ impl Drop for Inner {
         }
     }
 }
+
+thread_local!(static ASKING: Cell<Weak<Inner>> = const { Cell::new(Weak::new()) });
 
 /// Puts the thread's previous context back, on a panic too.
 struct Pushed(&'static Api);
@@ -185,6 +188,20 @@ impl Context {
             Err(_) if self.driver().is_inherited() => Ok(()),
             other => other,
         }
+    }
+
+    /// Notes that a cache on this thread is asking in this context.
+    pub(crate) fn note_asking(&self) {
+        let _ = ASKING.try_with(|asking| asking.set(Arc::downgrade(&self.0)));
+    }
+
+    /// The context that was noted last, for the miss that follows.
+    pub(crate) fn asking() -> Option<Self> {
+        ASKING.try_with(Cell::take).ok()?.upgrade().map(Self)
+    }
+
+    pub(crate) fn device(&self) -> CUdevice {
+        self.0.device
     }
 
     pub(crate) fn driver(&self) -> &'static Driver {

@@ -1,7 +1,6 @@
 //! Readies device memory for other devices: synchronous copies, and a dma-buf.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 
@@ -10,6 +9,7 @@ use pinpool_os::page_size;
 
 use crate::Context;
 use crate::driver::Driver;
+use crate::home::Home;
 use crate::sys::*;
 
 /// Makes a synchronous copy to the allocation at `addr` return only once a NIC can see its bytes.
@@ -47,24 +47,12 @@ pub(crate) fn export(context: &Context, addr: usize, len: usize) -> Result<Owned
 /// What a cache calls on a miss. The device that registers the dma-buf holds it from then on, so a
 /// cached range costs no descriptor.
 pub(crate) fn lend_dma_buf(range: &Segment, register: &mut dyn FnMut(DmaBuf)) {
-    let Ok(context) = owner(range.addr()) else { return };
+    let home = Driver::get().ok().and_then(|driver| Home::of(driver, range.addr()));
+    let Some(context) = home.and_then(|home| home.context(Context::asking())) else { return };
     synchronize_copies(&context, range.addr());
     let offset = range.addr() % page_size();
     let len = (offset + range.len()).next_multiple_of(page_size());
     if let Ok(fd) = export(&context, range.addr() - offset, len) {
         register(DmaBuf { fd: fd.as_raw_fd(), offset: offset as u64 });
     }
-}
-
-/// The context of the memory at `addr`, or the primary one of its GPU if it has none.
-fn owner(addr: usize) -> Result<Context, Error> {
-    let (api, mut raw, mut ordinal) = (&Driver::get()?.api, ptr::null_mut::<c_void>(), 0_u32);
-    let mut which = [CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
-    let mut values: [*mut c_void; 2] = [(&raw mut raw).cast(), (&raw mut ordinal).cast()];
-    // SAFETY: each value is as large as its attribute.
-    api.check("cannot look up a pointer", unsafe {
-        (api.cuPointerGetAttributes)(2, which.as_mut_ptr(), values.as_mut_ptr(), addr)
-    })?;
-    // SAFETY: a context's memory ends with it, and the range stays while it is being acquired.
-    if raw.is_null() { Context::primary(ordinal) } else { unsafe { Context::from_raw(raw) } }
 }

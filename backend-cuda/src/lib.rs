@@ -35,6 +35,7 @@ mod context;
 mod direct;
 mod driver;
 mod event;
+mod home;
 mod host;
 mod source;
 mod sys;

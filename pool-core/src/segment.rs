@@ -62,6 +62,20 @@ impl PartialEq for Export {
     }
 }
 
+/// What a cache adds for the one call of `register`. It is no part of a segment's value.
+#[derive(Clone, Copy, Debug, Eq)]
+pub(crate) struct Occasion {
+    /// The bytes at each end that were not asked for, or 0 if they are too many to say.
+    pub padding: (u16, u16),
+    pub is_brief: bool,
+}
+
+impl PartialEq for Occasion {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 /// What a segment's id is of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IdOf {
@@ -79,7 +93,7 @@ pub struct Segment {
     export: Export,
     id: u64,
     id_of: IdOf,
-    is_cached: bool,
+    occasion: Occasion,
     fallbacks: Fallbacks,
     kind: MemoryKind,
     page_shift: u8,
@@ -101,7 +115,7 @@ impl Segment {
             export: Export::None,
             id: 0,
             id_of: IdOf::Nothing,
-            is_cached: false,
+            occasion: Occasion { padding: (0, 0), is_brief: false },
             fallbacks: Fallbacks::empty(),
             kind: MemoryKind::Host,
             page_shift: 0,
@@ -244,14 +258,21 @@ impl Segment {
         self.tag
     }
 
-    /// Whether a cache registers it, for memory that stays the program's own.
+    /// The addresses that were asked for, which a cache may have rounded outwards.
     #[doc(hidden)]
-    pub const fn is_cached(&self) -> bool {
-        self.is_cached
+    pub fn wanted(&self) -> core::ops::Range<usize> {
+        let (head, tail) = self.occasion.padding;
+        self.addr() + usize::from(head)..self.addr() + self.len - usize::from(tail)
     }
 
-    pub(crate) fn cached(self) -> Self {
-        Self { is_cached: true, ..self }
+    /// Whether a pin by address would last only while a cache's guards are held.
+    #[doc(hidden)]
+    pub const fn is_brief(&self) -> bool {
+        self.occasion.is_brief
+    }
+
+    pub(crate) fn on(self, occasion: Occasion) -> Self {
+        Self { occasion, ..self }
     }
 
     pub(crate) fn id(&self) -> (u64, IdOf) {

@@ -17,8 +17,6 @@ use crate::sys::*;
 
 /// The driver's list of a pin's pages must fit one allocation of the kernel, which fails at 512 GiB.
 const LARGEST_PIN: u64 = (512 << 30) - (2 << 20);
-/// The driver aligns what it allocates at least this well.
-const GRANULE: usize = 256;
 
 /// Pins host memory, so that copies to and from a GPU are fast and asynchronous, and kernels can
 /// address it. Its key is a [`CudaKey`].
@@ -29,8 +27,8 @@ const GRANULE: usize = 256;
 /// that has since been unmapped. Any other overlap is an error, and a range that someone else
 /// pinned is never unpinned.
 ///
-/// Memory that CUDA allocated needs no pin, and just gets a key. For a cache, so does memory that the
-/// program has pinned itself. One pin is less than 512 GiB.
+/// Memory that CUDA allocated needs no pin, and just gets a key. So does memory that the program has pinned
+/// itself, for a cache's guard, during which it must stay pinned. One pin is less than 512 GiB.
 ///
 /// All `CudaHost`s share one lock, and allocate under it. So if the global allocator is a pool
 /// registered with one, no other pool or cache in the process may use one.
@@ -105,32 +103,32 @@ impl CudaHost {
         if stuck > 0 {
             return Err(error.with_registration_left());
         }
-        // A pool's segment may outlast a pin that someone else made. A cache's lasts while it is in use.
-        let may_rely = segment.is_cached() || error.kind() != ErrorKind::AlreadyExists;
-        if may_rely
-            && !pins.overlap(segment)
-            && let Some(whole) = self.already_pinned(segment)
-        {
-            return Ok(CudaKey::unpinned(whole));
-        }
-        Err(error)
+        // What CUDA allocated is pinned for life, in whole pages. A pin that someone made can end at any
+        // time, so it serves only a range inside it, and only for one use.
+        let is_foreign = error.kind() == ErrorKind::AlreadyExists;
+        let may_rely = !pins.overlap(segment) && (!is_foreign || segment.is_brief());
+        let piece = may_rely.then(|| self.already_pinned(segment, is_foreign)).flatten();
+        piece.map(CudaKey::unpinned).ok_or(error)
     }
 
-    /// The segment as a piece, if all its pages belong to one pinned allocation. That may start
-    /// anywhere in the first page.
-    fn already_pinned(&self, segment: &Segment) -> Option<Piece> {
-        let (addr, len) = (segment.addr(), segment.len());
-        let mut offsets = [page_size() - 1].into_iter().chain((0..page_size()).step_by(GRANULE));
-        let offset = offsets.find(|&offset| {
-            let found = self.context.allocation(segment.as_ptr().wrapping_add(offset));
-            found.ok().flatten().is_some_and(|found| {
-                found.kind() == MemoryKind::DriverHost
-                    && (found.addr() + found.len()).next_multiple_of(page_size()) >= addr + len
-            })
-        })?;
-        // It is pinned whether or not its owner had it mapped.
-        let mapped = self.mapping(segment.as_ptr().wrapping_add(offset)).ok().flatten();
-        Some(Piece { addr, len, device_ptr: mapped.map(|at| at - offset as u64) })
+    /// The segment as a piece, if what is wanted of it lies in one pinned allocation.
+    fn already_pinned(&self, segment: &Segment, is_foreign: bool) -> Option<Piece> {
+        let (wanted, mut range) =
+            (segment.wanted(), segment.addr()..segment.addr() + segment.len());
+        let first = segment.as_ptr().with_addr(wanted.start);
+        let found = self.context.allocation(first).ok()??;
+        let mut end = found.addr() + found.len();
+        if is_foreign {
+            range = range.start.max(found.addr())..range.end.min(end);
+        } else {
+            end = end.next_multiple_of(page_size());
+        }
+        (found.kind() == MemoryKind::DriverHost && wanted.end <= end).then(|| {
+            // It is pinned whether or not its owner had it mapped.
+            let mapped = self.mapping(first).ok().flatten();
+            let device_ptr = mapped.map(|at| at - (wanted.start - range.start) as u64);
+            Piece { addr: range.start, len: range.len(), device_ptr }
+        })
     }
 }
 

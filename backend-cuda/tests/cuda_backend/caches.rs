@@ -89,7 +89,11 @@ fn memory_that_the_program_pinned_gets_a_key_and_stays_pinned() {
     let acquire = |len| cache.acquire(span(start as u64, len), Access::default());
     let device = acquire(2 * page()).unwrap().keys().device_ptr(start).unwrap();
     assert_eq!(rig.download(device, 2 * page()), vec![9; 2 * page()]);
-    assert_eq!(acquire(3 * page()).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    let lasting = cache.persist(span(start as u64, 100), Access::default());
+    let beside = cache.acquire(span(pages.at(0) as u64, 8), Access::default());
+    for error in [acquire(2 * page() + 1).unwrap_err(), beside.unwrap_err(), lasting.unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::AlreadyExists);
+    }
     must!(rig, cuMemHostUnregister(start => *mut u8));
 }
 

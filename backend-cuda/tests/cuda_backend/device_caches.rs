@@ -7,7 +7,7 @@ use std::{fs, ptr};
 use pinpool_core::cache::Cache;
 use pinpool_core::testing::{MockKey, MockRegistrar};
 use pinpool_core::{Access, DmaBuf, Error, ErrorKind, Pool, Registrar, Segment};
-use pinpool_cuda::{BorrowedSource, DeviceSource};
+use pinpool_cuda::{BorrowedSource, Context, DeviceSource};
 
 use crate::rig::{MIB, Rig, answer, dma_bufs, driver, must, page, span};
 
@@ -41,9 +41,11 @@ impl<'a> Reservation<'a> {
     }
 
     fn map(&self, chunk: usize) {
-        // A `CUmemAllocationProp` of pinned memory on GPU 0 that a NIC may use, and a
+        // A `CUmemAllocationProp` of pinned memory on GPU 0 that a NIC may use if it can, and a
         // `CUmemAccessDesc` that lets GPU 0 read and write it.
-        let (what, rights, mut handle) = ([1_u64, 1, 0, 1 << 8], [1_u32, 0, 3], 0);
+        let mut has_rdma = 0;
+        must!(self.0, cuDeviceGetAttribute(&mut has_rdma => *mut u32, 110 => u32, 0 => i32));
+        let (what, rights, mut handle) = ([1, 1, 0, u64::from(has_rdma) << 8], [1_u32, 0, 3], 0);
         let (rig, at) = (self.0, self.at(chunk));
         must!(rig, cuMemCreate(&mut handle => *mut u64, CHUNK => usize, what.as_ptr() => *const u64, 0 => u64));
         must!(rig, cuMemMap(at => u64, CHUNK => usize, 0 => usize, handle => u64, 0 => u64));
@@ -141,6 +143,49 @@ fn a_chunk_that_was_mapped_again_never_hits() {
     assert_eq!(key(&cache, range.at(0) + 8, 3 * CHUNK - 8), Err(ErrorKind::InvalidArgument));
     cache.flush().unwrap();
     assert_eq!(nic.live(), 0);
+}
+
+#[test]
+fn so_it_is_for_a_cache_that_asks_in_another_gpu_s_context() {
+    let rig = Rig::new();
+    let Ok(other) = Context::primary(1) else { return println!("skipped: there is only one GPU") };
+    let (builder, range) = (Cache::builder(MockRegistrar::new("nic")), Reservation::new(&rig, 2));
+    let cache = unsafe { builder.device_memory(move |ptr| other.device_allocation(ptr)) };
+    let cache = cache.build().unwrap();
+    let whole = key(&cache, range.at(0), 2 * CHUNK).unwrap();
+    assert_eq!(key(&cache, range.at(0), 2 * CHUNK), Ok(whole));
+    range.unmap(1);
+    range.map(1);
+    assert_ne!(key(&cache, range.at(0), 2 * CHUNK).unwrap().id, whole.id);
+}
+
+#[test]
+fn memory_of_a_stream_s_pool_that_was_freed_never_hits() {
+    let rig = Rig::new();
+    let (cache, stream) = (cache_of(&rig, MockRegistrar::new("nic")), rig.stream());
+    let keys = [(); 2].map(|()| {
+        let mut device = 0;
+        must!(rig, cuMemAllocAsync(&mut device => *mut u64, 8 * MIB => usize, stream => *mut c_void));
+        must!(rig, cuCtxSynchronize());
+        let keys = [(); 2].map(|()| key(&cache, device, 8 * MIB).unwrap());
+        answer!("cuMemAllocAsync memory is cached: {}", keys[0] == keys[1]);
+        must!(rig, cuMemFreeAsync(device => u64, stream => *mut c_void));
+        must!(rig, cuCtxSynchronize());
+        keys[1]
+    });
+    assert_ne!(keys[0].id, keys[1].id);
+    must!(rig, cuStreamDestroy_v2(stream => *mut c_void));
+}
+
+#[test]
+fn misses_give_up_the_registrations_of_freed_memory() {
+    let (rig, nic) = (Rig::new(), MockRegistrar::new("nic"));
+    let cache = cache_of(&rig, nic.clone());
+    for device in [(); 50].map(|()| rig.allocate(CHUNK)) {
+        key(&cache, device, CHUNK).unwrap();
+        rig.free(device);
+        assert!(nic.live() <= 2);
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use core::ptr::NonNull;
 
 use super::device;
 use super::entry::{DEVICE, EntryRef, HEAP, rights};
+use crate::segment::Occasion;
 use crate::{Access, Error, MemoryKind, Segment};
 
 /// Its range is not empty and does not wrap.
@@ -105,6 +106,14 @@ impl Request {
     #[inline]
     pub(super) fn accepts(&self, entry: EntryRef, shortest_piece: usize) -> bool {
         self.fits(entry, shortest_piece) && self.is_same_memory(entry)
+    }
+
+    /// How the registration of `entry` relates to this request.
+    pub(super) fn occasion(&self, entry: EntryRef, are_all_persistent: bool) -> Occasion {
+        let narrow = |bytes: usize| bytes.try_into().unwrap_or(0);
+        let head = narrow(self.addr.saturating_sub(entry.start()));
+        let tail = narrow(entry.end().saturating_sub(self.end()));
+        Occasion { padding: (head, tail), is_brief: !are_all_persistent && !self.will_persist() }
     }
 
     /// `start..end` of the same memory.

@@ -122,7 +122,7 @@ CUresult cuDeviceGetName(char *name, int len, CUdevice device) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
     STARTED;
     if (which == 88) return *value = 0, OK;
-    if (which != 113 && which != 124 && which != 134) return VALUE;
+    if (which != 110 && which != 113 && which != 124 && which != 134) return VALUE;
     *value = device == 0 ? 1 : which == 134 ? -1 : 0;
     return OK;
 }
@@ -130,6 +130,12 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     STARTED;
     (*context = &primary[device])->users++;
+    return OK;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_active) {
+    STARTED;
+    *flags = primary[device].flags, *is_active = primary[device].users > 0;
     return OK;
 }
 

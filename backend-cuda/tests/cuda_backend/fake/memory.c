@@ -198,7 +198,7 @@ CUresult cuMemUnmap(CUdeviceptr start, size_t len) { STARTED; return len ? take_
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *len, CUdeviceptr ptr) {
     IN_CONTEXT;
     struct range *r = overlapping(ptr, 1);
-    if (!r) return NOT_FOUND;
+    if (!r || (r->kind > HOST && r->context->device != CURRENT->device)) return NOT_FOUND;
     *start = r->start, *len = r->len;
     return OK;
 }

@@ -9,6 +9,9 @@ CUresult cuCtxSynchronize(void) { IN_CONTEXT; wait_for_kernel(); completed = sub
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) { IN_CONTEXT; *stream = malloc(1 + flags); return OK; }
 CUresult cuStreamDestroy_v2(CUstream stream) { IN_CONTEXT; free(stream); return OK; }
 
+CUresult cuMemAllocAsync(CUdeviceptr *device, size_t len, CUstream stream) { return stream ? cuMemAlloc_v2(device, len) : VALUE; }
+CUresult cuMemFreeAsync(CUdeviceptr device, CUstream stream) { return stream ? cuMemFree_v2(device) : VALUE; }
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     STARTED;
     CUstreamCaptureMode old = capture_mode;

@@ -46,8 +46,7 @@ impl Origin {
         let segment = Segment::new(ptr.unwrap_or(NonNull::dangling()), len)
             .with_kind(self.kind)
             .with_page_size(1 << self.page_shift)
-            .with_id(self.allocation_id, self.id_of)
-            .cached();
+            .with_id(self.allocation_id, self.id_of);
         match self.dma_fd {
             ..0 => segment,
             fd => segment.with_dma_buf(DmaBuf { fd, offset: self.dma_offset }),

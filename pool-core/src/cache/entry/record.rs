@@ -16,7 +16,7 @@ use super::state::{State, Status};
 use crate::range_index::{Node, Record};
 use crate::registrar::erased::{AnyRegistrar, Erased, KeyPtr, KeyType};
 use crate::registrar::{Limits, Progress};
-use crate::segment::Exporter;
+use crate::segment::{Exporter, Occasion};
 use crate::sync::atomic::AtomicUsize;
 use crate::tables::{RawBox, TableBox, exhausted};
 use crate::{Error, ErrorKind, Registrar, Segment, SideTables};
@@ -257,8 +257,9 @@ impl Keys {
         &self,
         entry: EntryRef,
         exporter: Option<Exporter>,
+        occasion: Occasion,
     ) -> Result<(), Error> {
-        let (segment, mut exported) = (entry.segment(), None);
+        let (segment, mut exported) = (entry.segment().on(occasion), None);
         if let Some(export) = exporter {
             export(&segment, &mut |buf| {
                 exported = Some(self.register_as(entry, &segment.with_dma_buf(buf)));

@@ -151,6 +151,9 @@ impl SharedCache {
                 .with_cure("a remote key outlasts the borrow, so opt in with `remote_access`"));
         }
         let call = self.enter()?;
+        if request.allocation.is_some() {
+            self.drop_some_freed();
+        }
         let lapses = self.backends.watcher.lapses();
         let watched = self.watch(request)?;
         let mut lock = self.lock();
@@ -292,7 +295,8 @@ impl SharedCache {
             }
             event!(debug, "cache: registering {len} bytes at {start:#x}");
             stage.set(Stage::Trying);
-            keys.register(entry, request.allocation.and_then(|it| it.exporter()))?;
+            let occasion = request.occasion(entry, self.options.policy == Policy::Persistent);
+            keys.register(entry, request.allocation.and_then(|it| it.exporter()), occasion)?;
             stage.set(Stage::Registered);
             self.join_neighbours(misses);
             // Asked each time, and afterwards, since a run-time list can gain such a member.

@@ -56,6 +56,8 @@ struct Locked {
     rules: Rules,
     phase: Phase,
     monitor_error: Option<Error>,
+    /// Where the search for freed device memory goes on.
+    patrol: Overlaps,
 }
 
 type Lock<'a> = MutexGuard<'a, Locked>;
@@ -102,7 +104,13 @@ impl SharedCache {
             options,
             reentry: Reentry::default(),
             neighbours: Neighbours::default(),
-            locked: Mutex::new(Locked { table, rules, phase, monitor_error: None }),
+            locked: Mutex::new(Locked {
+                table,
+                rules,
+                phase,
+                monitor_error: None,
+                patrol: Overlaps::all(),
+            }),
         })
     }
 

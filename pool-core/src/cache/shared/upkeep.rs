@@ -9,6 +9,8 @@ use crate::cache::reentry::Call;
 use crate::cache::stats::CacheStats;
 use crate::{Error, ErrorKind};
 
+const PATROL_STEPS: usize = 3;
+
 impl SharedCache {
     /// Makes all of `held` persistent, or none.
     pub(crate) fn persist(
@@ -46,22 +48,43 @@ impl SharedCache {
         self.backends.watcher.catch_up();
         let (mut lock, mut walk) = (self.lock(), Overlaps::all());
         while let Some(entry) = lock.table.next(&mut walk) {
-            if !entry.state.try_hold(LIVE) {
-                continue;
-            }
-            drop(lock);
-            let hold = Hold::counted(entry);
-            let is_outdated = self
-                .call_backend(|| self.is_outdated(entry), |table| self.release_locked(table, hold));
-            lock = self.lock();
-            if is_outdated {
-                lock.table.invalidate(&self.read, entry);
-            }
-            self.release_locked(&mut lock.table, hold);
+            lock = self.drop_if_outdated(lock, entry);
         }
         lock.table.retry_failed(&self.read, false);
         while evicts && lock.table.evict_oldest(&self.read) {}
         self.finish_unpinning(&call, lock, Overlaps::all())
+    }
+
+    /// Looks at the next few entries, for a miss of device memory. A registration can keep freed device
+    /// memory from being used again, so these go faster than misses add them.
+    pub(super) fn drop_some_freed(&self) {
+        let mut lock = self.lock();
+        for _ in 0..PATROL_STEPS {
+            let locked = &mut *lock;
+            match locked.table.next(&mut locked.patrol) {
+                Some(entry) if entry.state.has(DEVICE) => lock = self.drop_if_outdated(lock, entry),
+                Some(_) => {}
+                None => locked.patrol = Overlaps::all(),
+            }
+        }
+        let _ = self.run_deregisters(lock);
+    }
+
+    /// Lets go of the lock while it asks the backends.
+    fn drop_if_outdated<'a>(&'a self, mut lock: Lock<'a>, entry: EntryRef) -> Lock<'a> {
+        if !entry.state.try_hold(LIVE) {
+            return lock;
+        }
+        drop(lock);
+        let hold = Hold::counted(entry);
+        let is_outdated =
+            self.call_backend(|| self.is_outdated(entry), |table| self.release_locked(table, hold));
+        lock = self.lock();
+        if is_outdated {
+            lock.table.invalidate(&self.read, entry);
+        }
+        self.release_locked(&mut lock.table, hold);
+        lock
     }
 
     /// Whether a held entry's device allocation is gone, or its key lacks a newly added registrar.
