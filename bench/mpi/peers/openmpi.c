@@ -41,6 +41,8 @@ static void run_bsend(uint64_t ops) {
         role ? put(0) : get(0);
         for (int i = 0; i < STEP; i++) buffer_one(order[i]);
     }
+    /* Once vader is out of fragments, its MPI_Bsend waits for the receiver to make an MPI call. */
+    MPI_Barrier(MPI_COMM_WORLD);
 }
 
 static void serve_bsend(void) {

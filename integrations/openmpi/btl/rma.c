@@ -167,7 +167,8 @@ static int get(mca_btl_base_module_t *module, peer *from, void *local, uint64_t 
     struct request second = {OFFER, .address = remote + first.size, .size = size - first.size,
                              .reply_address = first.reply_address + first.size, .operand = offer, .compare = own,
                              .completion = first.completion};
-    post(from, second);
+    /* Offers to a rank that is not listening would otherwise pile up in its backlog. */
+    send_or_skip(from, RMA_TAG, (pinpool_range){&second, sizeof second});
     get_part(from, first);
     if (swap_offer(own, offer, 0))
         get_part(from, second);

@@ -285,6 +285,11 @@ static inline bool try_send(peer *to, mca_btl_base_tag_t tag, pinpool_range head
     return is_sent;
 }
 
+bool send_or_skip(peer *to, mca_btl_base_tag_t tag, pinpool_range message)
+{
+    return message.size <= transport.inline_limit && try_send(to, tag, message, (pinpool_range){NULL, 0});
+}
+
 /* With MCA_BTL_FLAGS_SEND_INPLACE, ob1 asks for a descriptor only for a message that is empty or
  * buffered. A buffered send must not wait for its receiver, so a copy joins the backlog. */
 static __attribute__((noinline)) int send_buffered(peer *to, opal_convertor_t *convertor, pinpool_range header,

@@ -17,6 +17,9 @@ int send_immediate(mca_btl_base_module_t *module, peer *to, opal_convertor_t *co
 /* Sends a copy of a short header, and then `body`, which must last until it has gone. */
 void send_parts(peer *to, mca_btl_base_tag_t tag, pinpool_range header, pinpool_range body);
 
+/* Sends a short message if it can go at once, and says whether it has. */
+bool send_or_skip(peer *to, mca_btl_base_tag_t tag, pinpool_range message);
+
 /* Sends what it can of the backlogs, and returns how many sends that completed. */
 int send_progress(void);
 

@@ -120,6 +120,32 @@ TEST(window_transfers)
     free(back);
 }
 
+/* It needs the single copy, since the target makes no MPI call. */
+TEST(gets_from_a_busy_rank)
+{
+    int size = 70000;
+    char *exposed = filled(size, rank), *back = calloc(size, 1);
+    MPI_Win window;
+    MPI_Win_create(exposed, size, 1, MPI_INFO_NULL, WORLD, &window);
+    if (rank == 0) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, window);
+        await("busy");
+        for (int i = 0; i < 1000; i++) {
+            MPI_Get(back, size, MPI_BYTE, 1, 0, size, MPI_BYTE, window);
+            MPI_Win_flush(1, window);
+        }
+        MPI_Win_unlock(1, window);
+        CHECK(is_filled(back, size, 1));
+        announce("got");
+    } else if (rank == 1) {
+        announce("busy");
+        await("got");
+    }
+    MPI_Win_free(&window);
+    free(exposed);
+    free(back);
+}
+
 /* With that hint, Open MPI leaves single words to the transport's atomic operations. */
 TEST(window_atomics)
 {
