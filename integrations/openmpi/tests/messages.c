@@ -38,15 +38,20 @@ TEST(beyond_four_gib)
     MPI_Datatype block;
     MPI_Type_contiguous(mib, MPI_BYTE, &block);
     MPI_Type_commit(&block);
-    char *bytes = rank == 0 ? filled(count * mib, 1) : malloc(count * mib);
+    /* Marking one word in each block keeps most of the sender's pages unused. */
+    size_t *data = calloc(count, mib), words = mib / sizeof *data;
+    CHECK(data);
     if (rank == 0) {
-        MPI_Send(bytes, count, block, 1, 0, WORLD);
+        for (size_t i = 1; i <= count; i++)
+            data[i * words - 1] = i;
+        MPI_Send(data, count, block, 1, 0, WORLD);
     } else if (rank == 1) {
-        MPI_Recv(bytes, count, block, 0, 0, WORLD, MPI_STATUS_IGNORE);
-        CHECK(is_filled(bytes, count * mib, 1));
+        MPI_Recv(data, count, block, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        for (size_t i = 1; i <= count; i++)
+            CHECK(data[i * words - 1] == i);
     }
     MPI_Type_free(&block);
-    free(bytes);
+    free(data);
 }
 
 /* Runs of three ints, `stride` apart. A stride of 3 has no gaps. */
