@@ -120,7 +120,7 @@ fn names_are_any_bytes_and_can_be_reused_while_old_objects_are_held() {
     names.iter().for_each(|name| drop(put(&objects, name, &pattern(name.len() as u64, 4096))));
     for name in &names {
         let found = objects.find(name).unwrap();
-        assert!(found.name().as_ref() == Some(name) && found.as_ptr().addr() % 4096 == 0);
+        assert!(found.name().as_ref() == Some(name) && found.as_ptr().addr().is_multiple_of(4096));
         assert!(found.to_vec() == pattern(name.len() as u64, 4096));
     }
     for bad in [&[][..], &[0; 4097]] {
@@ -330,6 +330,11 @@ fn a_persistent_region_keeps_its_sealed_objects_and_drops_those_torn_by_a_power_
     assert_ne!(boot, [0; 4], "the build folder must be on a disk");
     file.write_all_at(&boot.map(|byte| byte.rotate_left(1) ^ 1), label as u64 + 120).unwrap();
     file.write_all_at(&[0; 4096], torn + 8192).unwrap();
+    // Nor had the owner of the table's first chunk, which comes after the tables of 64 seats.
+    let owner = 4096 + 64 * (4 + 384 + 8 * 64);
+    file.read_exact_at(&mut boot, owner).unwrap();
+    assert_eq!(u32::from_ne_bytes(boot), 1);
+    file.write_all_at(&[0; 4], owner).unwrap();
     let region = open();
     let objects = join(&region);
     assert!(objects.get(id).unwrap().to_vec() == pattern(1, 50_000));
@@ -386,6 +391,41 @@ fn a_process_that_terminates_holds_nothing_and_its_handles_stay_harmless() {
     );
     drop(survivor);
     assert_all_comes_back(&region, free);
+}
+
+#[test]
+fn a_region_that_was_given_up_at_a_restart_makes_no_objects() {
+    let mut region = region();
+    let objects = region.objects().unwrap();
+    unsafe { region.checkpoint().and_then(|_| region.restart()) }.unwrap();
+    assert_eq!([kind(objects.create(1)), kind(region.objects())], [ErrorKind::WrongState; 2]);
+}
+
+#[test]
+fn a_signal_ends_an_interruptible_wait_for_a_name_native() {
+    extern "C" fn ignore(_: i32) {}
+    let (region, is_ready) = (region(), &shared_words(1)[0]);
+    let mut child = fork(|| {
+        unsafe { libc::signal(libc::SIGUSR1, ignore as *const () as usize) };
+        is_ready.store(1, SeqCst);
+        let waited = join(&region).interruptible(true).wait_for("never", PATIENCE);
+        assert_eq!(kind(waited), ErrorKind::Interrupted);
+    });
+    until(|| (is_ready.load(SeqCst) == 1).then_some(()));
+    assert_eq!(until(|| child.status().or_else(|| (child.signal(libc::SIGUSR1), None).1)), 0);
+}
+
+#[test]
+fn a_pool_and_objects_do_not_take_the_endpoints_reserve_between_them() {
+    let region = Region::builder(4 << 20).build().unwrap();
+    let (objects, (mut a, mut b)) = (join(&region), pair(&region));
+    let ids = fill(&objects, 4096);
+    ids.iter().step_by(2).for_each(|&id| objects.remove(id).unwrap());
+    while region.acquire(8192, 1).is_ok() {}
+    fill(&objects, 4096);
+    assert!(region.stats().free_bytes >= 200 << 10);
+    a.send(b.id(), 0, b"first").unwrap();
+    assert_eq!(next(&mut b).1, b"first");
 }
 
 #[test]

@@ -117,7 +117,11 @@ impl<L: Locks> Membership<L> {
         let mut attempt = |claims: &mut Claims| {
             let claimed = claim(claims)?;
             // Counted afterwards, so that rivals cannot take the reserve between them.
-            if view.has_free_chunks(left()) {
+            // Objects leave only the last chunks, so where there are any those are the reserve.
+            let left = left();
+            let is_last = view.chunks_of(claimed).end > view.chunks().saturating_sub(left);
+            if view.has_free_chunks(left) && !(is_last && matches!(Table::find(view), Ok(Some(_))))
+            {
                 return Some(claimed);
             }
             claims.release(view, claimed);

@@ -146,11 +146,12 @@ impl Drop for PlainLocks {
 
 /// Its tasks cannot wait for each other.
 impl System for Plain {
-    fn probe(&self, seat: usize) {
-        Platform::probe(self, core::iter::once(seat));
+    fn look_for_dead(&self, seats: core::ops::Range<usize>) {
+        self.probe(seats);
+        self.reclaim();
     }
 
-    fn reclaim(&self) {
+    fn reclaim_all(&self) {
         let _ = self.membership().map(|membership| membership.reclaim_all(self.view()));
     }
 }

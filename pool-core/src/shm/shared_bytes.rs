@@ -224,8 +224,8 @@ impl<const N: usize> Blocks<N> {
     #[allow(clippy::needless_update, reason = "loom adds a field")]
     pub(super) fn get(self, index: usize) -> Option<Block<N>> {
         // SAFETY: the block is inside the bytes that `new` was given.
-        (index < self.count)
-            .then(|| Block { ptr: unsafe { self.first.ptr.add(index * N) }, ..self.first })
+        let ptr = (index < self.count).then(|| unsafe { self.first.ptr.add(index * N) })?;
+        Some(Block { ptr, ..self.first })
     }
 
     /// The first word of a block, which is inside.

@@ -14,7 +14,7 @@ use pinpool_core::{Error, ErrorKind, Shared};
 use super::object::{Object, UnsealedObject};
 use super::system::{self, Linux};
 use crate::shm::region::{Attachment, Region};
-use crate::shm::sys;
+use crate::shm::sys::{self, Waking};
 
 /// A writer that is killed between sealing and waking delays those who wait by this much at most.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -45,6 +45,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 pub struct Objects<M = Shared> {
     attachment: Arc<Attachment>,
     evicts: bool,
+    is_interruptible: bool,
     memory: PhantomData<fn() -> M>,
 }
 
@@ -72,7 +73,12 @@ impl<M> Region<M> {
     /// their [table](crate::shm::RegionBuilder::max_objects), so make it before pools fill the region.
     pub fn objects(&self) -> Result<Objects<M>, Error> {
         system::enter(self.attachment())?;
-        Ok(Objects { attachment: self.attachment().clone(), evicts: false, memory: PhantomData })
+        Ok(Objects {
+            attachment: self.attachment().clone(),
+            evicts: false,
+            is_interruptible: false,
+            memory: PhantomData,
+        })
     }
 }
 
@@ -83,6 +89,14 @@ impl<M> Objects<M> {
     #[must_use]
     pub fn evicting(self, evicts: bool) -> Self {
         Self { evicts, ..self }
+    }
+
+    /// Whether [`wait_for`](Self::wait_for) through this handle is
+    /// [`Interrupted`](ErrorKind::Interrupted) when a signal's handler runs on its thread while it
+    /// sleeps. By default it goes on waiting.
+    #[must_use]
+    pub fn interruptible(self, is_interruptible: bool) -> Self {
+        Self { is_interruptible, ..self }
     }
 
     #[inline]
@@ -115,7 +129,10 @@ impl<M> Objects<M> {
     }
 
     fn create_as(&self, name: Option<&[u8]>, len: usize) -> Result<UnsealedObject<M>, Error> {
-        self.attachment.membership()?.phase().require_running()?;
+        // After a restart the region has been given up, and its table reads as empty.
+        self.attachment
+            .membership()
+            .and_then(|it| it.phase().require_running().and(it.locks().map(drop)))?;
         let found = self.store()?.create(name, len, self.evicts, &Linux(&self.attachment))?;
         Ok(UnsealedObject::new(found, self.attachment.clone()))
     }
@@ -150,8 +167,12 @@ impl<M> Objects<M> {
             let left = timeout.saturating_sub(start.elapsed());
             found = store.listen(name, |bell, value| {
                 let found = store.find(name);
-                if matches!(found, Ok(None)) && !left.is_zero() {
-                    sys::sleep(bell, value, left.min(LONGEST_SLEEP));
+                if matches!(found, Ok(None))
+                    && !left.is_zero()
+                    && sys::sleep(bell, value, left.min(LONGEST_SLEEP)) == Waking::Signal
+                    && self.is_interruptible
+                {
+                    return Err(error(ErrorKind::Interrupted, "a signal interrupted the wait"));
                 }
                 found
             })??;
@@ -203,7 +224,7 @@ impl<M> Objects<M> {
 
 impl<M> Clone for Objects<M> {
     fn clone(&self) -> Self {
-        Self { attachment: self.attachment.clone(), evicts: self.evicts, memory: PhantomData }
+        Self { attachment: self.attachment.clone(), ..*self }
     }
 }
 

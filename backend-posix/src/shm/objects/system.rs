@@ -21,6 +21,7 @@ fn try_enter(attachment: &Attachment) -> Result<&Store, Error> {
     let (view, start) = (attachment.view(), Instant::now());
     loop {
         let mut membership = attachment.membership()?;
+        membership.locks()?;
         if let Some(store) = attachment.objects().get() {
             return Ok(store);
         }
@@ -48,11 +49,12 @@ fn try_enter(attachment: &Attachment) -> Result<&Store, Error> {
 pub(super) struct Linux<'a>(pub(super) &'a Attachment);
 
 impl System for Linux<'_> {
-    fn probe(&self, seat: usize) {
-        self.0.probe(std::iter::once(seat));
+    fn look_for_dead(&self, seats: std::ops::Range<usize>) {
+        self.0.probe(seats);
+        self.0.reclaim();
     }
 
-    fn reclaim(&self) {
+    fn reclaim_all(&self) {
         let _ = self.0.membership().map(|membership| membership.reclaim_all(self.0.view()));
     }
 
@@ -78,7 +80,7 @@ impl System for Linux<'_> {
         true
     }
 
-    fn node(&self) -> u32 {
+    fn home_node(&self) -> u32 {
         self.0.node()
     }
 }

@@ -105,8 +105,8 @@ mod tests {
                     "{len}: {shape:?}"
                 );
                 assert!(
-                    shape.stride % 64 == 0
-                        && (len % 4096 != 0 || shape.stride % 4096 == 0 || len == 0)
+                    shape.stride.is_multiple_of(64)
+                        && (len % 4096 != 0 || shape.stride.is_multiple_of(4096) || len == 0)
                 );
             }
         }

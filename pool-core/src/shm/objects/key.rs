@@ -6,7 +6,7 @@ use crate::Error;
 use crate::shm::errors::invalid;
 
 /// The longest name of an object, in bytes.
-pub const MAX_OBJECT_NAME: usize = 4096;
+const MAX_OBJECT_NAME: usize = 4096;
 /// The most bytes of a key. A longer name is also stored whole, after the object's bytes.
 pub(super) const KEY_LEN: usize = 92;
 const DIGEST_LEN: usize = 16;

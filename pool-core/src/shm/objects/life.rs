@@ -147,12 +147,22 @@ fn free_bytes(table: &Table, me: PeerId, record: Record) -> Result<(), Busy> {
 /// Frees a slab that has just ceased to be a spare, unless it is in use again.
 pub(super) fn free_spare(table: &Table, me: PeerId, spare: u32) -> bool {
     let Some(start) = (spare as usize).checked_sub(1) else { return false };
-    // Whoever empties it once more sees to it.
-    table.slabs.descriptor(start).is_some_and(|at| at.seems_empty())
-        && table.slabs.trim(&table.view, me, start).unwrap_or_else(|Busy| {
-            table.sweeps().ask();
-            false
-        })
+    for _ in 0..TRIES {
+        // Whoever empties it once more sees to it.
+        if !table.slabs.descriptor(start).is_some_and(|at| at.seems_empty()) {
+            return false;
+        }
+        match table.slabs.trim(&table.view, me, start) {
+            Ok(is_freed) => return is_freed,
+            Err(Busy) => core::hint::spin_loop(),
+        }
+    }
+    // Any seat's word will do to remember it, and a sweep would cost far more.
+    let mut words = (0..table.holds.seats().end).map(|seat| table.notes(seat).spare);
+    if !words.any(|word| word.compare_exchange(0, spare, AcqRel, Relaxed).is_ok()) {
+        table.sweeps().ask();
+    }
+    false
 }
 
 /// Finishes or undoes whatever a process that is gone has left of this record.

@@ -28,8 +28,6 @@ mod table;
 mod tenancy;
 
 pub use id::ObjectId;
-pub use key::MAX_OBJECT_NAME;
-pub use record::MAX_OBJECTS;
 pub use report::{ObjectEntry, ObjectState};
 pub use room::System;
 pub use store::{Found, Store};

@@ -13,7 +13,7 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::fence;
 
 /// The most objects that a region's table can have room for.
-pub const MAX_OBJECTS: usize = 1 << INDEX_BITS;
+pub(super) const MAX_OBJECTS: usize = 1 << INDEX_BITS;
 pub(super) const RECORD_LEN: usize = 128;
 /// Every object starts at a multiple of this.
 pub(super) const GRAIN: usize = 64;

@@ -9,6 +9,7 @@ use twox_hash::XxHash3_64;
 use super::record::{Phase, Record, State};
 use super::runs::{self, Use};
 use super::table::Table;
+use crate::shm::chunks::KEPT;
 use crate::shm::step::step;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -45,6 +46,9 @@ impl Table {
         records.drop_claims();
         slabs.reset();
         (0..view.header().seats).for_each(|seat| self.notes(seat).spare.store(0, Relaxed));
+        // The directory may have reached the disk when the owners of an area's chunks had not.
+        let _ = view
+            .each_area(|_, _, chunks| chunks.for_each(|at| view.owner(at).store(KEPT, Relaxed)));
         self.restore_slabs();
         step("restore: emptied");
         for record in records.all() {

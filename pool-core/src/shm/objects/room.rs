@@ -19,10 +19,10 @@ use crate::{Error, ErrorKind};
 
 /// What creating an object needs of the system, when it meets a rival or finds no room.
 pub trait System {
-    /// Asks whether the tenant of `seat` lives, and tells everyone if not.
-    fn probe(&self, seat: usize);
-    /// Looks for the dead, and takes back the chunks that they owned.
-    fn reclaim(&self);
+    /// Asks whether the tenants of `seats` live, and frees the seats that are known to be gone.
+    fn look_for_dead(&self, seats: Range<usize>);
+    /// Takes back all that the dead owned, at the cost of a system call for each seat.
+    fn reclaim_all(&self);
     /// Asks pools and endpoints for their idle chunks, further afield each time. It says no once
     /// there is no one left to ask.
     fn ask_for_idle(&self, _nth: u32) -> bool {
@@ -33,13 +33,15 @@ pub trait System {
         false
     }
     /// The NUMA node to take chunks from first.
-    fn node(&self) -> u32 {
+    fn home_node(&self) -> u32 {
         0
     }
 }
 
 /// While the region stays full, one eviction in this many first looks everywhere for idle room.
 const THOROUGH_EVERY: u32 = 64;
+/// It also asks whether this many seats' tenants live, taking them in turn.
+const PROBES: usize = 16;
 /// How often others may take the room that one call has made, before it gives up.
 const ROUNDS: u32 = 1000;
 /// The clock ticks about this often while the region's contents are replaced once.
@@ -160,13 +162,21 @@ impl<S: System> Request<'_, S> {
     ) -> Option<(T, bool)> {
         let (table, me) = (self.table, self.me);
         let searches = table.notes(me.seat()).searches.load(Relaxed);
-        let mut is_thorough = self.evictions.is_none() || searches % THOROUGH_EVERY == 0;
+        // It is at a loss while it has nothing to evict.
+        let (mut is_at_a_loss, mut is_probe_due) =
+            (self.evictions.is_none(), searches % THOROUGH_EVERY == 0);
+        let mut is_thorough = is_at_a_loss || is_probe_due;
         let (mut pauses, mut requests, mut has_evicted) = (0, 0, false);
         for _ in 0..ROUNDS {
             let mut outcome = attempt(is_thorough);
             if !matches!(outcome, Ok(Some(_))) {
-                if is_thorough {
-                    self.system.reclaim();
+                if is_at_a_loss {
+                    self.system.reclaim_all();
+                } else if core::mem::take(&mut is_probe_due) {
+                    let seats = table.view.header().seats;
+                    let first =
+                        (searches / THOROUGH_EVERY) as usize % seats.div_ceil(PROBES) * PROBES;
+                    self.system.look_for_dead(first..seats.min(first + PROBES));
                 }
                 if tidy(table, me) || is_thorough {
                     outcome = attempt(is_thorough);
@@ -182,9 +192,10 @@ impl<S: System> Request<'_, S> {
             });
             match evicted.unwrap_or(Ok(None)) {
                 Ok(Some(count)) => {
-                    (is_thorough, has_evicted) = (count == 0, has_evicted || count > 0)
+                    (is_thorough, is_at_a_loss) = (count == 0, false);
+                    has_evicted |= count > 0;
                 }
-                _ if !is_thorough => is_thorough = true,
+                _ if !is_at_a_loss => (is_thorough, is_at_a_loss) = (true, true),
                 // A reader that came too late for what was evicted may be holding up its end.
                 evicted
                     if (was_busy || has_evicted || evicted.is_err())
@@ -268,7 +279,7 @@ fn put_in_new(
 ) -> Result<bool, Busy> {
     let put = |among| table.slabs.put_in_new(&table.view, me, record, shape, among);
     let (mut node, runs) = (None, placements(table.view.bytes()));
-    let near = runs.filter(|run| run.node == *node.get_or_insert_with(|| system.node()));
+    let near = runs.filter(|run| run.node == *node.get_or_insert_with(|| system.home_node()));
     let near = near.map(|run| among.start.max(run.start as usize)..among.end.min(run.end as usize));
     if near.filter(|part| !part.is_empty()).any(|part| put(part) == Ok(true)) {
         return Ok(true);

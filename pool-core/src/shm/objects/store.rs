@@ -135,7 +135,13 @@ impl Store {
         state: State,
         system: &impl System,
     ) -> Result<(), Error> {
-        if !self.table.names.insert(key, record.index()) {
+        let Table { names, records, .. } = &self.table;
+        if !names.insert(key, record.index()) {
+            // A crowd that races for one name can fill its buckets.
+            if names.search(key, |index| records.get(index).filter(|it| it.has_key(key))).is_some()
+            {
+                return Err(name_taken(false));
+            }
             return Err(error(ErrorKind::Exhausted, "too many objects' names have the same hash")
                 .with_cure("create the region with a larger `max_objects`"));
         }
@@ -182,7 +188,7 @@ impl Store {
                     let writer = rival.claim().holder().map(PeerId::seat);
                     writer
                         .filter(|&seat| seat < table.view.header().seats)
-                        .inspect(|&seat| system.probe(seat));
+                        .inspect(|&seat| system.look_for_dead(seat..seat + 1));
                     recover(table, self.me, rival);
                     has_probed = true;
                 }

@@ -80,7 +80,7 @@ pub(in crate::shm) fn tidy_as_guest(table: &Table, me: PeerId) -> bool {
 
 impl Table {
     /// Whether tidying might free something, going by the deaths that are known.
-    pub fn is_untidy(&self) -> bool {
+    pub(in crate::shm) fn is_untidy(&self) -> bool {
         self.sweeps().is_due()
             || self.retries().is_due()
             || self.holds.dead(&self.view).next().is_some()
