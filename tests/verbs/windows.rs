@@ -44,5 +44,8 @@ fn guest_a_reader_sends_a_loan_and_a_remote_peer_reaches_an_area_across_windows(
     let guard = remote.acquire(part).unwrap();
     unsafe { theirs.write(source.sge().unwrap(), &guard.remote().unwrap()) }.unwrap();
     assert!(area.to_vec()[100..][..source.len()] == *source);
-    assert!(local.acquire(part).unwrap().remote().is_err());
+
+    // By default a window gives a remote peer no rights.
+    let guard = local.acquire(part).unwrap();
+    assert!(unsafe { theirs.write(source.sge().unwrap(), &guard.remote().unwrap()) }.is_err());
 }
