@@ -63,7 +63,7 @@ const IN_C: &[(&str, &str)] = &[
         "give pinpool_notify PINPOOL_CONTINUE or PINPOOL_RESTART first",
     ),
     (
-        "call on the ring's thread; a `uring::Group` lets any thread grow and trim the pool",
+        "call on the ring's thread; a `uring::RingGroup` lets any thread grow and trim the pool",
         "call on the ring's thread, or make the ring without IORING_SETUP_SINGLE_ISSUER",
     ),
     (

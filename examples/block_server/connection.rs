@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-use pinpool::posix::uring::{IoBufMut, Ring};
+use pinpool::posix::uring::{PayloadMut, Ring};
 
 use crate::memory::{Memory, pinned_bytes};
 use crate::protocol::{DONE, FAILED, INFO, READ, Request, WRITE, head};
@@ -46,8 +46,8 @@ impl<M: Memory> Connection<'_, M> {
             let Some(bytes) = unless(stop.clone(), next).await.transpose()? else { return Ok(()) };
             let request = Request::decode(bytes.try_into().expect("that many were received"));
             match (request.tag, request.check(self.disk.size)) {
-                (READ, Ok(())) => self.read(request).await?,
-                (WRITE, Ok(())) => self.write(request).await?,
+                (READ, Ok(())) => self.read(request, stop.clone()).await?,
+                (WRITE, Ok(())) => self.write(request, stop.clone()).await?,
                 (INFO, _) => {
                     let info = [self.disk.size, pinned_bytes()?].map(u64::to_le_bytes);
                     self.reply(DONE, info.as_flattened()).await?;
@@ -59,9 +59,13 @@ impl<M: Memory> Connection<'_, M> {
         }
     }
 
-    async fn read(&self, Request { len, offset, .. }: Request) -> io::Result<()> {
+    async fn read(
+        &self,
+        Request { len, offset, .. }: Request,
+        stop: impl Future,
+    ) -> io::Result<()> {
         let read = async {
-            let mut buffer = self.disk.memory.get(len).await?;
+            let mut buffer = self.buffer(len, stop).await?;
             let mut done = 0;
             while done < len {
                 let (file, at, read);
@@ -84,8 +88,12 @@ impl<M: Memory> Connection<'_, M> {
     }
 
     /// Nothing is written until all of the bytes have come.
-    async fn write(&self, Request { len, offset, .. }: Request) -> io::Result<()> {
-        let buffer = match self.disk.memory.get(len).await {
+    async fn write(
+        &self,
+        Request { len, offset, .. }: Request,
+        stop: impl Future,
+    ) -> io::Result<()> {
+        let buffer = match self.buffer(len, stop).await {
             Ok(buffer) => self.in_time(self.receive(buffer, len)).await?,
             Err(error) => return self.refuse(&error.to_string()).await,
         };
@@ -97,8 +105,18 @@ impl<M: Memory> Connection<'_, M> {
         }
     }
 
+    /// Waits for memory, but not for good once the server is stopping.
+    async fn buffer(&self, len: usize, stop: impl Future) -> io::Result<M::Buffer> {
+        let limit = async {
+            stop.await;
+            self.ring.sleep(self.disk.timeout).await;
+        };
+        let buffer = unless(limit, self.disk.memory.get(self.ring, len)).await;
+        buffer.unwrap_or_else(|| Err(io::Error::other("the server is stopping")))
+    }
+
     /// Appends exactly `len` bytes.
-    async fn receive<B: IoBufMut>(&self, mut buffer: B, mut len: usize) -> io::Result<B> {
+    async fn receive<B: PayloadMut>(&self, mut buffer: B, mut len: usize) -> io::Result<B> {
         while len > 0 {
             let received;
             (received, buffer) = self.ring.recv(self.socket.clone(), buffer, len).await;

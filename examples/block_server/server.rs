@@ -7,14 +7,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, RwLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, stream};
 use pinpool::Pool;
 use pinpool::posix::Mmap;
-use pinpool::posix::uring::{Group, Ring, RingBuilder, RingStats};
+use pinpool::posix::uring::{Ring, RingBuilder, RingGroup, RingStats};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -48,7 +48,7 @@ pub fn serve(options: &Options) -> Result<()> {
     if options.uses_vecs {
         run(options, Vecs, &Ring::builder())?;
     } else {
-        let group = Group::new()?;
+        let group = RingGroup::new()?;
         let pool = Pool::builder(Mmap::new()).register(group.clone()).build()?;
         if !group.stats().clones_buffers {
             eprintln!("block_server: this kernel cannot share pins, so each ring makes its own");
@@ -69,14 +69,18 @@ fn run<M: Memory>(options: &Options, memory: M, ring: &RingBuilder) -> Result<()
     // Every worker waits on one end, so closing the other stops them all.
     let (running, stopped) = UnixStream::pair()?;
     let (stopped, (has_ring, rings)) = (Arc::new(stopped), mpsc::channel());
+    // No client is served until every ring exists, since some kernels charge rings to the limit.
+    let gate = &RwLock::new(());
 
     let stats = thread::scope(|scope| {
+        let closed = gate.write();
         let start = |_| {
             let (has_ring, signals) = (has_ring.clone(), signals.handle());
             let (listener, stopped, disk) = (&listener, &stopped, &disk);
             thread::Builder::new().spawn_scoped(scope, move || {
                 let ring = ring.clone().build();
                 let _ = has_ring.send(ring.is_ok());
+                drop(gate.read());
                 let outcome =
                     ring.map_err(Into::into).and_then(|it| work(&it, disk, listener, stopped));
                 // A worker that fails stops the server.
@@ -86,7 +90,9 @@ fn run<M: Memory>(options: &Options, memory: M, ring: &RingBuilder) -> Result<()
         };
         let running = running;
         let threads: Vec<_> = (0..*workers).map(start).collect::<Result<_, _>>()?;
-        if rings.iter().take(*workers).all(|is_ok| is_ok) {
+        let is_ready = rings.iter().take(*workers).all(|is_ok| is_ok);
+        drop(closed);
+        if is_ready {
             let address = listener.local_addr()?;
             writeln!(
                 io::stdout(),

@@ -127,7 +127,7 @@ fn serves_every_byte(workers: &str, connections: &str, requests: &str) {
     assert!((1..=8192).contains(&figure(&said, " KiB\n")), "{said}");
     let said = server.stop();
     assert!(figure(&said, " with fixed buffers") > 0, "{said}");
-    if pinpool::posix::uring::Group::new().unwrap().stats().clones_buffers {
+    if pinpool::posix::uring::RingGroup::new().unwrap().stats().clones_buffers {
         assert_eq!(figure(&said, " without"), 0, "{said}");
     }
 }

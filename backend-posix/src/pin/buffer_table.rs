@@ -122,6 +122,10 @@ impl Table<'_> {
     }
 
     fn adopt(self, slots: usize) -> bool {
+        // Before that all rings have one inode, so this table could be anyone's.
+        if os::kernel::version().is_some_and(|version| version < (5, 16)) {
+            return false;
+        }
         let mut left = tables_left();
         self.identity().is_ok_and(|ring| {
             left.get(&ring).is_some_and(|&size| size >= slots) && left.remove(&ring).is_some()
@@ -267,7 +271,7 @@ pub(crate) fn error(what: &'static str, cause: &io::Error) -> Error {
         Some(libc::EEXIST) => (
             ErrorKind::WrongThread,
             "the ring takes calls from one thread only",
-            "call on the ring's thread; a `uring::Group` lets any thread grow and trim the pool",
+            "call on the ring's thread; a `uring::RingGroup` lets any thread grow and trim the pool",
         ),
         Some(libc::EBADF | libc::EOPNOTSUPP) => {
             (ErrorKind::InvalidArgument, "the descriptor is not an open ring", "")

@@ -22,13 +22,13 @@ const UNPIN_DELAY: Duration = Duration::from_millis(1500);
 ///
 /// It takes the ring by descriptor, so any binding will do. A range is at most 1 GiB and must be
 /// writable, whatever the access rights. Each registration and deregistration is one system call,
-/// which may block; neither allocates. For several rings, use a [`Group`](crate::uring::Group).
+/// which may block; neither allocates. For several rings, use a [`RingGroup`](crate::uring::RingGroup).
 ///
 /// <div class="warning">
 ///
 /// It keeps the ring open while it lives, which is as long as any buffer of its pool. A runtime that
 /// closes its ring to end its requests, and then frees their memory, would have the kernel write to
-/// freed memory. Call [`detach`](Self::detach) before such a runtime ends, or use a `Group`.
+/// freed memory. Call [`detach`](Self::detach) before such a runtime ends, or use a `RingGroup`.
 ///
 /// </div>
 ///

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use pinpool_core::registrar::Limits;
 use pinpool_core::{Access, Allowances, Error, Registrar, Segment};
 
-use super::ledger::{GroupStats, Key};
+use super::ledger::{Key, RingGroupStats};
 use super::member::Member;
 use super::shared::Shared;
 use crate::os::memlock;
@@ -26,10 +26,10 @@ use crate::pin::buffer_table::{self, DEFAULT_SLOTS, MAX_LEN, NAME};
 ///
 /// ```
 /// use pinpool_core::Pool;
-/// use pinpool_posix::{Mmap, uring::Group};
+/// use pinpool_posix::{Mmap, uring::RingGroup};
 ///
-/// # if Group::new().is_err() { return Ok(()) }
-/// let group = Group::new()?;
+/// # if RingGroup::new().is_err() { return Ok(()) }
+/// let group = RingGroup::new()?;
 /// let pool = Pool::builder(Mmap::new()).register(group.clone()).build()?;
 /// let buffer = pool.alloc(4096)?;
 ///
@@ -39,17 +39,17 @@ use crate::pin::buffer_table::{self, DEFAULT_SLOTS, MAX_LEN, NAME};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Group(Arc<Shared>);
+pub struct RingGroup(Arc<Shared>);
 
-/// Options for a [`Group`].
+/// Options for a [`RingGroup`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct GroupBuilder {
+pub struct RingGroupBuilder {
     slots: usize,
     clone_buffers: bool,
 }
 
-impl GroupBuilder {
+impl RingGroupBuilder {
     /// How many ranges can be registered at once. The default is 1,024, and the kernel allows 16,384.
     pub fn slots(self, slots: usize) -> Self {
         Self { slots, ..self }
@@ -61,20 +61,20 @@ impl GroupBuilder {
     }
 
     /// Creates the group's own ring. Allocates and calls the OS.
-    pub fn build(self) -> Result<Group, Error> {
-        Shared::new(self.slots, self.clone_buffers).map(|shared| Group(Arc::new(shared)))
+    pub fn build(self) -> Result<RingGroup, Error> {
+        Shared::new(self.slots, self.clone_buffers).map(|shared| RingGroup(Arc::new(shared)))
     }
 }
 
-impl Group {
+impl RingGroup {
     /// A group with no members. Needs Linux 5.13. Allocates and calls the OS.
     pub fn new() -> Result<Self, Error> {
         Self::builder().build()
     }
 
     /// As [`new`](Self::new), with options.
-    pub fn builder() -> GroupBuilder {
-        GroupBuilder { slots: DEFAULT_SLOTS, clone_buffers: true }
+    pub fn builder() -> RingGroupBuilder {
+        RingGroupBuilder { slots: DEFAULT_SLOTS, clone_buffers: true }
     }
 
     /// Gives `ring`, which has no fixed buffers yet, the group's table. Call it on the ring's thread.
@@ -84,8 +84,8 @@ impl Group {
     }
 
     /// Its counts, which are all zero in a forked child. Takes the lock, and time linear in the slots.
-    pub fn stats(&self) -> GroupStats {
-        if self.0.owner.is_current() { self.0.ledger.stats() } else { GroupStats::default() }
+    pub fn stats(&self) -> RingGroupStats {
+        if self.0.owner.is_current() { self.0.ledger.stats() } else { RingGroupStats::default() }
     }
 
     #[allow(dead_code, reason = "only `Ring` needs it, and not every target has that")]
@@ -95,7 +95,7 @@ impl Group {
 }
 
 #[allow(unsafe_code, reason = "two methods of the trait are `unsafe`")]
-impl Registrar for Group {
+impl Registrar for RingGroup {
     type Key = Key;
 
     fn name(&self) -> &'static str {
@@ -106,7 +106,12 @@ impl Registrar for Group {
         let mut limits = Limits::default();
         (limits.max_len, limits.max_count) = (MAX_LEN, self.0.slots);
         limits.allowances = Allowances::of(&*self.0);
-        memlock::bound(limits)
+        let mut limits = memlock::bound(limits);
+        if limits.max_bytes < usize::MAX {
+            // A request that only the rings' own pages keep from fitting must not wait for good.
+            limits.max_bytes = limits.max_bytes.saturating_sub(self.0.ring_bytes());
+        }
+        limits
     }
 
     unsafe fn register(&self, segment: &Segment, _: Access) -> Result<Key, Error> {

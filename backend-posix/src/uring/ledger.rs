@@ -17,7 +17,7 @@ use super::sync::atomic::Ordering::Relaxed;
 use super::sync::atomic::{AtomicBool, AtomicUsize};
 use super::sync::{Mutex, lock};
 
-/// Names a registration of a [`Group`](super::Group). [`Member::index`](super::Member::index) turns
+/// Names a registration of a [`RingGroup`](super::RingGroup). [`Member::index`](super::Member::index) turns
 /// it into a buffer index, which is the same on every member.
 // It is not `Clone`, so safe code has one only while it holds the memory.
 #[derive(Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub struct Key {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
 #[non_exhaustive]
-pub struct GroupStats {
+pub struct RingGroupStats {
     /// Whether the group pins memory once, for members to clone. That needs Linux 6.13.
     pub clones_buffers: bool,
     /// The rings that have joined and not left.
@@ -111,7 +111,7 @@ pub(super) struct Refusal {
     /// `None` if no slot is free.
     pub(super) cause: Option<io::Error>,
     pub(super) bytes: usize,
-    pub(super) stats: GroupStats,
+    pub(super) stats: RingGroupStats,
 }
 
 #[derive(Debug)]
@@ -145,7 +145,7 @@ impl State {
         is_free
     }
 
-    fn stats(&self, clones: bool) -> GroupStats {
+    fn stats(&self, clones: bool) -> RingGroupStats {
         let pinned = self.slots.iter().map(|slot| {
             let is_shared = clones && (slot.serial != 0 || slot.holders[Mode::Clones as usize] > 0);
             let pins = usize::from(is_shared) + slot.holders[Mode::RegistersItself as usize];
@@ -153,7 +153,7 @@ impl State {
         });
         // Overlapping ranges can add up to more than the address space.
         let clamp = |bytes| usize::try_from(bytes).unwrap_or(usize::MAX);
-        GroupStats {
+        RingGroupStats {
             clones_buffers: clones,
             members: self.members.iter().sum(),
             self_registering_members: self.members[Mode::RegistersItself as usize],
@@ -185,8 +185,12 @@ impl Ledger {
         }
     }
 
-    pub(super) fn stats(&self) -> GroupStats {
+    pub(super) fn stats(&self) -> RingGroupStats {
         lock(&self.state).stats(self.clones)
+    }
+
+    pub(super) fn members(&self) -> usize {
+        lock(&self.state).members.iter().sum()
     }
 
     /// Gives `range` a slot, if `pin` agrees. That gets the slot and the bytes registered so far.

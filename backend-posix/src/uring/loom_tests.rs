@@ -19,13 +19,18 @@ struct Group {
 }
 
 impl Group {
+    fn set(&self, address: Option<usize>) -> io::Result<()> {
+        *lock(&self.table) = address;
+        Ok(())
+    }
+
     fn register(&self, address: usize) -> Option<Key> {
-        let pin = |_, _| Ok(*lock(&self.table) = Some(address));
+        let pin = |_, _| self.set(Some(address));
         self.ledger.register(address..address + 1, 1, pin).ok()
     }
 
     fn deregister(&self, key: &Key) {
-        self.ledger.deregister(key, |_| Ok(*lock(&self.table) = None)).unwrap();
+        self.ledger.deregister(key, |_| self.set(None)).unwrap();
     }
 }
 

@@ -1,7 +1,7 @@
 //! One ring's place in a group.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::{fmt, io};
@@ -12,18 +12,22 @@ use super::ledger::{Key, MemberTable, Mode, View};
 use super::shared::{Shared, require_owner};
 use crate::pin::buffer_table::{self, NAME, Table};
 
-/// A ring's place in a [`Group`](super::Group), from [`join`](super::Group::join).
+/// A ring's place in a [`RingGroup`](super::RingGroup), from [`join`](super::RingGroup::join).
 ///
 /// It has no descriptor of the ring, so the ring ends when its owner closes it. Each call takes the
-/// ring that joined, and is made on the ring's thread if that has a single issuer.
+/// ring that joined, and is made on the ring's thread if that has a single issuer. Before
+/// Linux 5.16 rings cannot be told apart, so a call with another is not refused.
 ///
 /// Dropping it leaves the table in the ring, where the memory stays pinned until the ring ends.
-/// [`leave`](Self::leave) unpins it at once.
+/// [`leave`](Self::leave) unpins it at once, and wakes the allocations that wait. After a drop they
+/// need [`Pool::poll`](pinpool_core::Pool::poll) from a timer.
 pub struct Member {
     group: Arc<Shared>,
     view: View,
     /// The identity of the ring that joined.
     ring: u64,
+    /// The descriptor that was last seen to be of that ring.
+    fd: RawFd,
 }
 
 struct Tables<'a> {
@@ -53,7 +57,8 @@ impl Member {
         table.create(slots, "remove that table, or `leave` the ring's last group")?;
         let join = |mode| {
             let view = group.ledger.join(mode, slots);
-            let mut member = Self { group: group.clone(), view, ring: identity };
+            let mut member =
+                Self { group: group.clone(), view, ring: identity, fd: ring.as_raw_fd() };
             member.update(ring, None).map(|_| member)
         };
         // Rings that were made under different users or capabilities cannot share pins.
@@ -73,7 +78,9 @@ impl Member {
     /// [`Exhausted`](ErrorKind::Exhausted), and a request with no index will still work.
     #[inline]
     pub fn index(&mut self, ring: impl AsFd, key: &Key) -> Result<u16, Error> {
-        self.held(key).map_or_else(|| self.fetch(ring.as_fd(), key), Ok)
+        let ring = ring.as_fd();
+        let held = self.held(key).filter(|_| ring.as_raw_fd() == self.fd);
+        held.map_or_else(|| self.fetch(ring, key), Ok)
     }
 
     #[inline]
@@ -128,6 +135,7 @@ impl Member {
 
     fn update(&mut self, ring: BorrowedFd<'_>, wanted: Option<&Key>) -> Result<Option<u16>, Error> {
         let tables = Tables { own: self.table(ring)?, group: self.group.source() };
+        self.fd = ring.as_raw_fd();
         let mut has_freed = false;
         let outcome = self.group.ledger.update(&mut self.view, &tables, wanted, &mut has_freed);
         if has_freed {

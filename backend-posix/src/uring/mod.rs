@@ -2,10 +2,10 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Pin a pool's memory once for all rings | [`Group`], as the pool's registrar |
+//! | Pin a pool's memory once for all rings | [`RingGroup`], as the pool's registrar |
 //! | Read, write, send and receive safely | A `Ring` on each thread |
 //! | Receive into buffers that the kernel picks | `Ring::provide` |
-//! | Bring a ring of another binding or runtime | [`Group::join`], which gives a [`Member`] |
+//! | Bring a ring of another binding or runtime | [`RingGroup::join`], which gives a [`Member`] |
 //!
 //! `Ring` is there on x86-64, AArch64, RISC-V 64, LoongArch and PowerPC 64.
 
@@ -27,8 +27,8 @@ mod ring;
 mod shared;
 mod sync;
 
-pub use group::{Group, GroupBuilder};
-pub use ledger::{GroupStats, Key};
+pub use group::{RingGroup, RingGroupBuilder};
+pub use ledger::{Key, RingGroupStats};
 pub use member::Member;
 #[cfg(any(
     target_arch = "x86_64",

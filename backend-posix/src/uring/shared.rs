@@ -38,6 +38,12 @@ impl Shared {
         self.source.as_ref().map(|ring| Table(ring.as_fd()))
     }
 
+    /// The least that a kernel which charges rings takes for the group's and its members'.
+    pub(super) fn ring_bytes(&self) -> usize {
+        let may_be_charged = self.source.is_some() && self.owner.is_current();
+        if may_be_charged { (1 + self.ledger.members()) * 2 * os::page_size() } else { 0 }
+    }
+
     /// Gives the members that have wakers a moment to drop what is retired.
     pub(super) fn wait_for_members(&self) {
         let began = Instant::now();

@@ -10,18 +10,18 @@ use std::thread;
 use io_uring::IoUring;
 use pinpool_core::{Buffer, ErrorKind, Pool, testing};
 use pinpool_models::uring as model;
-use pinpool_posix::uring::{Group, Key, Member, Ring};
+use pinpool_posix::uring::{Key, Member, Ring, RingGroup};
 use pinpool_posix::{HugePages, Mmap};
 
 use crate::support::*;
 use crate::uring::{assert_closes, pending_read, reads_through};
 
 /// `None`, and the test is skipped, if there is no io_uring.
-pub fn group() -> Option<Group> {
-    Group::new().map_err(|cause| testing::skip(cause.to_string())).ok()
+pub fn group() -> Option<RingGroup> {
+    RingGroup::new().map_err(|cause| testing::skip(cause.to_string())).ok()
 }
 
-fn cloning_group() -> Option<Group> {
+fn cloning_group() -> Option<RingGroup> {
     let group = group()?;
     let clones = group.stats().clones_buffers;
     clones.then_some(group).or_else(|| {
@@ -30,7 +30,7 @@ fn cloning_group() -> Option<Group> {
     })
 }
 
-pub fn pool(group: &Group) -> Pool<Key> {
+pub fn pool(group: &RingGroup) -> Pool<Key> {
     Pool::builder(Mmap::new().huge_pages(HugePages::Off)).register(group.clone()).build().unwrap()
 }
 
@@ -79,7 +79,7 @@ fn native_a_group_conforms() {
     let _turn = alone();
     let Some(_) = group() else { return };
     for clones in [true, false] {
-        let group = || Group::builder().clone_buffers(clones).build().unwrap();
+        let group = || RingGroup::builder().clone_buffers(clones).build().unwrap();
         testing::conformance::registrar(Mmap::new, group);
     }
 }
@@ -118,7 +118,7 @@ fn native_unsanitized_eighty_rings_of_a_user_share_memory_that_is_pinned_once() 
     let _turn = alone();
     let Some(_) = cloning_group() else { return };
     as_user(8 * MIB, || {
-        let (group, step) = (Group::new().unwrap(), Barrier::new(81));
+        let (group, step) = (RingGroup::new().unwrap(), Barrier::new(81));
         let pool = pool(&group);
         let mut whole = pool.alloc(6 * MIB).unwrap().into_part().unwrap();
         let work = |part| {
@@ -148,7 +148,7 @@ fn native_a_stuck_member_delays_the_release_and_its_refresh_wakes_who_waits() {
     let _turn = alone();
     let Some(_) = cloning_group() else { return };
     as_user(8 * MIB, || {
-        let (group, mut ring) = (Group::new().unwrap(), single_issuer());
+        let (group, mut ring) = (RingGroup::new().unwrap(), single_issuer());
         let (first, second, mut member) = (pool(&group), pool(&group), group.join(&ring).unwrap());
         let [member_wakes, request_wakes] = [(); 2].map(|()| Arc::new(Wakes::default()));
         member.set_waker(member_wakes.clone().into());
@@ -174,10 +174,14 @@ fn native_unsanitized_rings_that_sleep_or_allocate_make_room_by_themselves() {
     let _turn = alone();
     let Some(_) = cloning_group() else { return };
     as_user(8 * MIB, || {
-        let group = Group::new().unwrap();
+        let group = RingGroup::new().unwrap();
         let pool = pool(&group);
         drop(pool.alloc(4 * MIB).unwrap());
         let ring = Ring::new(&group).unwrap();
+        let in_the_way = pool.alloc(4096).unwrap();
+        let all = ring.block_on(pool.alloc_async(8 * MIB, 1)).unwrap();
+        assert_eq!(all.unwrap_err().kind(), ErrorKind::TooLarge, "rings may be charged too");
+        drop(in_the_way);
         drop(pool.alloc(5 * MIB).expect("the thread's own ring let go"));
 
         let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
@@ -201,7 +205,7 @@ fn native_a_ring_joins_when_idle_memory_has_used_up_the_limit() {
     let _turn = alone();
     let Some(_) = cloning_group() else { return };
     as_user(8 * MIB, || {
-        let group = Group::new().unwrap();
+        let group = RingGroup::new().unwrap();
         let (pool, first) = (pool(&group), Ring::new(&group).unwrap());
         let all: Vec<_> = std::iter::from_fn(|| pool.alloc(4096).ok()).collect();
         // Only some kernels charge for rings.
@@ -221,7 +225,7 @@ pub fn native_members_that_register_for_themselves_say_so_and_outlast_the_limit(
     let _turn = alone();
     let Some(_) = group() else { return };
     as_user(8 * MIB, || {
-        let group = Group::builder().clone_buffers(false).build().unwrap();
+        let group = RingGroup::builder().clone_buffers(false).build().unwrap();
         let (pool, rings) = (pool(&group), [(); 3].map(|()| Ring::new(&group).unwrap()));
         let mut buffer = pool.alloc(3 * MIB).unwrap();
         for ring in &rings {
@@ -250,7 +254,7 @@ fn native_a_ring_made_after_rights_are_dropped_still_joins() {
     let _turn = alone();
     let Some(_) = cloning_group() else { return };
     in_child(|| {
-        let (group, was_root) = (Group::new().unwrap(), unsafe { libc::geteuid() } == 0);
+        let (group, was_root) = (RingGroup::new().unwrap(), unsafe { libc::geteuid() } == 0);
         assert!(!was_root || unsafe { libc::setuid(49_999) } == 0);
         let mut ring = single_issuer();
         let mut member = group.join(&ring).unwrap();
@@ -295,10 +299,10 @@ fn native_wrong_rings_keys_threads_and_options_are_refused() {
     let (mut ring, other) = (single_issuer(), single_issuer());
     let mut member = group.join(&ring).unwrap();
     let mut buffer = pool(&group).alloc(8).unwrap();
-    let foreign = pool(&Group::new().unwrap()).alloc(8).unwrap();
+    let foreign = pool(&RingGroup::new().unwrap()).alloc(8).unwrap();
     for error in [
-        Group::builder().slots(0).build().unwrap_err(),
-        Group::builder().slots(16_385).build().unwrap_err(),
+        RingGroup::builder().slots(0).build().unwrap_err(),
+        RingGroup::builder().slots(16_385).build().unwrap_err(),
         Ring::builder().entries(0).build().unwrap_err(),
         Ring::builder().entries(32_769).build().unwrap_err(),
         group.join(tempfile::tempfile().unwrap()).unwrap_err(),
@@ -316,6 +320,7 @@ fn native_wrong_rings_keys_threads_and_options_are_refused() {
     });
     assert_eq!(group.stats().members, 1);
     checked_index(&mut member, &mut ring, &mut buffer);
+    assert_eq!(member.index(&other, buffer.keys()).unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
 
 #[test]

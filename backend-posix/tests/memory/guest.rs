@@ -154,7 +154,7 @@ fn guest_io_uring_on_an_older_kernel() {
 #[cfg(feature = "io-uring")]
 fn guest_io_uring_groups_on_a_kernel_that_cannot_clone() {
     use crate::{group, provided, requests};
-    assert!(!pinpool_posix::uring::Group::new().unwrap().stats().clones_buffers);
+    assert!(!pinpool_posix::uring::RingGroup::new().unwrap().stats().clones_buffers);
     group::agrees_with_its_model(2, 0);
     group::native_rings_share_one_index_while_any_thread_grows_and_trims();
     group::native_members_that_register_for_themselves_say_so_and_outlast_the_limit();

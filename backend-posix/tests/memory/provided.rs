@@ -38,13 +38,17 @@ pub fn native_running_dry_is_reported_and_a_drop_on_any_thread_ends_it() {
     let Some((ring, pool)) = rig() else { return };
     let provided = ring.provide(pool.reserve(4).max(3).build().unwrap(), 3).unwrap();
     let (ours, mut theirs) = UnixStream::pair().unwrap();
-    let mut receiver = provided.receive(ours);
+    let ours = Rc::new(ours);
+    let mut receiver = provided.receive(ours.clone());
     theirs.write_all(b"aaaabbbbccccdd").unwrap();
     let [a, b, c] = [(); 3].map(|()| data(&ring, &mut receiver));
     assert_eq!([&a[..], &b, &c], [b"aaaa", b"bbbb", b"cccc"]);
     assert!(matches!(ring.block_on(receiver.next()).unwrap(), Ok(Received::Dry)));
-    assert_eq!(provided.available(), 0);
+    assert_eq!(provided.lent(), 0);
 
+    let next = submitted(&ring, receiver.next());
+    ring.cancel(&ours);
+    assert_eq!(ring.block_on(next).unwrap().unwrap_err().raw_os_error(), Some(libc::ECANCELED));
     drop(submitted(&ring, receiver.next()));
     let next = submitted(&ring, receiver.next());
     let dropper = std::thread::spawn(move || drop(a));
@@ -53,7 +57,7 @@ pub fn native_running_dry_is_reported_and_a_drop_on_any_thread_ends_it() {
     drop((b, c, receiver));
     settle(&ring);
     ring.turn(Some(Duration::ZERO)).unwrap();
-    assert_eq!(provided.available(), 3);
+    assert_eq!(provided.lent(), 3);
     drop(provided);
     assert_eq!(pool.stats().live_blocks, 0);
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use pinpool_core::Pool;
 use pinpool_core::registrar::RegistrarList;
-use pinpool_posix::uring::{Group, Key, Ring};
+use pinpool_posix::uring::{Key, Ring, RingGroup};
 use pinpool_posix::{Mlock, Mmap};
 
 use crate::group::{group, pool};
@@ -48,7 +48,7 @@ pub fn native_every_kind_of_memory_goes_to_a_file_and_back() {
     let (tuple, list) = (tuple.segment_size(64 << 10).build().unwrap(), RegistrarList::new());
     list.push("rings", group.clone()).unwrap();
     let listed = Pool::builder(Mmap::new()).register(list).segment_size(64 << 10).build().unwrap();
-    let foreign = crate::group::pool(&Group::new().unwrap());
+    let foreign = crate::group::pool(&RingGroup::new().unwrap());
     let work = async {
         let mut buffer = pool.alloc(16).unwrap();
         buffer.write_all(b"--abcdef").unwrap();

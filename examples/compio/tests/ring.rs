@@ -10,7 +10,7 @@ use std::time::Duration;
 use compio::driver::op::{Recv, RecvFlags};
 use compio::driver::{Proactor, PushEntry};
 use pinpool::Pool;
-use pinpool::posix::uring::Group;
+use pinpool::posix::uring::RingGroup;
 use pinpool::posix::{IoUring, Mmap};
 
 /// compio's rings have `AsRawFd` alone.
@@ -38,7 +38,7 @@ fn ends_its_requests(mut ring: Proactor, limit: Duration) -> bool {
 
 #[test]
 fn a_ring_that_is_still_a_member_ends_its_requests() {
-    let (group, ring) = (Group::new().unwrap(), Proactor::new().unwrap());
+    let (group, ring) = (RingGroup::new().unwrap(), Proactor::new().unwrap());
     let pool = Pool::builder(Mmap::new()).register(group.clone()).build().unwrap();
     let (mut member, buffer) = (group.join(fd(&ring)).unwrap(), pool.alloc(4096).unwrap());
     member.index(fd(&ring), buffer.keys()).unwrap();

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 
 use io_uring::{IoUring, opcode, types::Fd};
 use pinpool_core::{Access, ErrorKind, Registrar, Segment, Source};
-use pinpool_posix::uring::{Group, Key, Member};
+use pinpool_posix::uring::{Key, Member, RingGroup};
 use pinpool_posix::{HugePages, Mmap};
 
 const SLOTS: usize = 5;
@@ -26,7 +26,7 @@ pub struct Tally {
 /// What runs share, since the kernel is slow to give back what a closed ring was charged.
 #[allow(missing_debug_implementations)]
 pub struct Rig {
-    groups: [Group; 2],
+    groups: [RingGroup; 2],
     rings: [IoUring; RINGS],
     memory: Segment,
     zero: File,
@@ -42,7 +42,7 @@ struct Registration {
 
 struct Run<'a> {
     rig: &'a mut Rig,
-    group: Group,
+    group: RingGroup,
     all: Vec<Registration>,
     live: BTreeSet<usize>,
     /// Each member, and the registrations in its table.
@@ -54,7 +54,8 @@ struct Run<'a> {
 impl Rig {
     #[allow(clippy::new_without_default)]
     pub fn new() -> Self {
-        let group = |clones| Group::builder().slots(SLOTS).clone_buffers(clones).build().unwrap();
+        let group =
+            |clones| RingGroup::builder().slots(SLOTS).clone_buffers(clones).build().unwrap();
         let source = Mmap::new().huge_pages(HugePages::Off);
         Self {
             groups: [true, false].map(group),

@@ -8,26 +8,27 @@ use pinpool_core::{Buffer, Frozen, Part, Readable};
 
 use crate::uring::Key;
 
-/// A pool's keys, which may include that of a [`Group`](crate::uring::Group). In a tuple of
-/// registrars, the group comes first.
-pub trait Keys: 'static {
+/// A pool's keys, which may include that of a [`RingGroup`](crate::uring::RingGroup). In a tuple of
+/// registrars, the group comes first. Of a list, the first group counts, and only the keys made so
+/// far: call `try_keys` first if the list is lazy or has grown.
+pub trait HasRingKey: 'static {
     /// The group's key, if there is one.
     fn group_key(&self) -> Option<&Key>;
 }
 
-impl Keys for Key {
+impl HasRingKey for Key {
     fn group_key(&self) -> Option<&Key> {
         Some(self)
     }
 }
 
-impl Keys for () {
+impl HasRingKey for () {
     fn group_key(&self) -> Option<&Key> {
         None
     }
 }
 
-impl Keys for KeyList {
+impl HasRingKey for KeyList {
     fn group_key(&self) -> Option<&Key> {
         self.first()
     }
@@ -35,7 +36,7 @@ impl Keys for KeyList {
 
 macro_rules! tuples {
     ($(($($other:ident),*))+) => {$(
-        impl<$($other: 'static),*> Keys for (Key, $($other),*) {
+        impl<$($other: 'static),*> HasRingKey for (Key, $($other),*) {
             fn group_key(&self) -> Option<&Key> {
                 Some(&self.0)
             }
@@ -46,13 +47,13 @@ macro_rules! tuples {
 tuples!((B)(B, C)(B, C, D)(B, C, D, E)(B, C, D, E, F));
 
 /// Memory that a request can write or send from: a [`Buffer`], a [`Part`], a [`Frozen`] or a `Vec<u8>`.
-pub trait IoBuf: sealed::Bytes {}
+pub trait Payload: sealed::Bytes {}
 
 /// Memory that a request can read or receive into, after the bytes that it has: any but a [`Frozen`].
-pub trait IoBufMut: IoBuf + sealed::Room {}
+pub trait PayloadMut: Payload + sealed::Room {}
 
-impl<B: sealed::Bytes> IoBuf for B {}
-impl<B: sealed::Room> IoBufMut for B {}
+impl<B: sealed::Bytes> Payload for B {}
+impl<B: sealed::Room> PayloadMut for B {}
 
 pub(super) mod sealed {
     use super::{Key, MaybeUninit};
@@ -98,7 +99,7 @@ impl sealed::Room for Vec<u8> {
 
 macro_rules! pooled {
     (bytes: $($bytes:ident),+; room: $($room:ident),+) => {
-        $(impl<K: Keys, M: Readable> sealed::Bytes for $bytes<K, M> {
+        $(impl<K: HasRingKey, M: Readable> sealed::Bytes for $bytes<K, M> {
             fn bytes(&self) -> &[u8] {
                 self
             }
@@ -108,7 +109,7 @@ macro_rules! pooled {
             }
         })+
 
-        $(impl<K: Keys, M: Readable> sealed::Room for $room<K, M> {
+        $(impl<K: HasRingKey, M: Readable> sealed::Room for $room<K, M> {
             fn room(&mut self) -> &mut [MaybeUninit<u8>] {
                 self.spare_capacity_mut()
             }

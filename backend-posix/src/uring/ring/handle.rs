@@ -18,7 +18,7 @@ use super::queue::Queue;
 use crate::os;
 use crate::pin::buffer_table::NAME;
 use crate::uring::shared::{require_owner, with_room};
-use crate::uring::{Group, Key};
+use crate::uring::{Key, RingGroup};
 
 const MAX_ENTRIES: u32 = 1 << 15;
 
@@ -36,10 +36,10 @@ const MAX_ENTRIES: u32 = 1 << 15;
 /// ```
 /// use std::{fs::File, rc::Rc};
 /// use pinpool_core::Pool;
-/// use pinpool_posix::{Mmap, uring::{Group, Ring}};
+/// use pinpool_posix::{Mmap, uring::{RingGroup, Ring}};
 ///
-/// # if Group::new().is_err() { return Ok(()) }
-/// let group = Group::new()?;
+/// # if RingGroup::new().is_err() { return Ok(()) }
+/// let group = RingGroup::new()?;
 /// let pool = Pool::builder(Mmap::new()).register(group.clone()).build()?;
 /// let (ring, file) = (Ring::new(&group)?, Rc::new(File::open("/dev/zero")?));
 ///
@@ -50,7 +50,7 @@ const MAX_ENTRIES: u32 = 1 << 15;
 /// ```
 pub struct Ring {
     queue: Queue,
-    group: Option<(Group, Arc<Membership>)>,
+    group: Option<(RingGroup, Arc<Membership>)>,
     waker: Waker,
     feeds: RefCell<Vec<Weak<dyn Refill>>>,
     stats: Cell<RingStats>,
@@ -61,7 +61,7 @@ pub struct Ring {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RingBuilder {
-    group: Option<Group>,
+    group: Option<RingGroup>,
     entries: u32,
 }
 
@@ -80,7 +80,7 @@ pub struct RingStats {
 
 impl RingBuilder {
     /// The group that it joins. With none, every request is a plain one.
-    pub fn group(self, group: &Group) -> Self {
+    pub fn group(self, group: &RingGroup) -> Self {
         Self { group: Some(group.clone()), ..self }
     }
 
@@ -108,7 +108,8 @@ impl RingBuilder {
                 outcome => outcome,
             }
         };
-        let ring = with_room(group.as_ref().map(Group::shared), "cannot create a ring", create)?;
+        let ring =
+            with_room(group.as_ref().map(RingGroup::shared), "cannot create a ring", create)?;
         let bell = Bell::new().map_err(|cause| os::error(NAME, "cannot create an eventfd", &cause));
         let bell = Arc::new(bell?);
         let queue = Queue::new(ring, bell.clone());
@@ -121,7 +122,7 @@ impl RingBuilder {
 
 impl Ring {
     /// A ring for the calling thread, which joins `group`. Allocates and calls the OS.
-    pub fn new(group: &Group) -> Result<Self, Error> {
+    pub fn new(group: &RingGroup) -> Result<Self, Error> {
         Self::builder().group(group).build()
     }
 
@@ -181,7 +182,7 @@ impl Ring {
         &self.queue
     }
 
-    pub(super) fn group(&self) -> Option<&Group> {
+    pub(super) fn group(&self) -> Option<&RingGroup> {
         self.group.as_ref().map(|(group, _)| group)
     }
 

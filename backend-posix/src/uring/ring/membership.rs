@@ -8,7 +8,7 @@ use io_uring::IoUring;
 use pinpool_core::Error;
 
 use super::bell::Bell;
-use crate::uring::{Group, Key, Member};
+use crate::uring::{Key, Member, RingGroup};
 
 /// After a pin is refused, this many requests that need one go without. A refusal costs as much as
 /// the pin would have.
@@ -29,7 +29,7 @@ pub(super) struct Membership {
 
 impl Membership {
     pub(super) fn new(
-        group: &Group,
+        group: &RingGroup,
         ring: Arc<IoUring>,
         bell: Arc<Bell>,
     ) -> Result<Arc<Self>, Error> {

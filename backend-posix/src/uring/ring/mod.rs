@@ -9,6 +9,6 @@ mod provided;
 mod queue;
 mod requests;
 
-pub use buffers::{IoBuf, IoBufMut, Keys};
+pub use buffers::{HasRingKey, Payload, PayloadMut};
 pub use handle::{Ring, RingBuilder, RingStats};
 pub use provided::{Provided, Received, Receiver};

@@ -14,11 +14,11 @@ use pinpool_core::{Buffer, Error, ErrorKind, Host, Readable, Reserve};
 
 use super::feed::{Feed, Refill};
 use super::handle::Ring;
-use super::queue::{Finished, NO_FILE, Operation, Ticket};
+use super::queue::{Finished, Operation, Ticket};
 use crate::os;
 use crate::pin::buffer_table::NAME;
 use crate::uring::shared::{require_owner, with_room};
-use crate::uring::{Group, Key};
+use crate::uring::{Key, RingGroup};
 
 const MAX_BUFFERS: usize = 1 << 15;
 
@@ -92,10 +92,10 @@ impl Ring {
     ///
     /// ```
     /// use std::{io::Write, os::unix::net::UnixStream};
-    /// use pinpool_posix::uring::{Group, Received, Ring};
+    /// use pinpool_posix::uring::{RingGroup, Received, Ring};
     ///
-    /// # if Group::new().is_err() { return Ok(()) }
-    /// # let group = Group::new()?;
+    /// # if RingGroup::new().is_err() { return Ok(()) }
+    /// # let group = RingGroup::new()?;
     /// # let pool = pinpool_core::Pool::builder(pinpool_posix::Mmap::new()).register(group.clone()).build()?;
     /// let (ring, (ours, mut theirs)) = (Ring::new(&group)?, UnixStream::pair()?);
     /// let provided = ring.provide(pool.reserve(2048).max(64).build()?, 16)?;
@@ -123,7 +123,7 @@ impl Ring {
                 .with_cure("use Linux 6.0 or later, or `recv`"));
         }
         let mut feed = Feed::new(self.queue().ring().clone(), reserve.into(), count)?;
-        let group = self.group().map(Group::shared);
+        let group = self.group().map(RingGroup::shared);
         let id = with_room(group, "cannot register provided buffers", || feed.register())?;
         let feed = Rc::new(feed);
         feed.refill();
@@ -142,7 +142,7 @@ impl<'r, K: 'static, M: Readable> Provided<'r, K, M> {
     }
 
     /// How many buffers the kernel had at the last turn.
-    pub fn available(&self) -> usize {
+    pub fn lent(&self) -> usize {
         self.feed.len()
     }
 }
@@ -163,6 +163,7 @@ impl<K: 'static, M: Readable> Receiver<'_, K, M> {
             let next = poll_fn(|context| {
                 if let Hangup::Watched(watch) = &self.hangup
                     && watch.poll(context, |_| None::<()>).is_ready()
+                    && !watch.is_cancelled()
                 {
                     self.hangup = Hangup::Seen;
                     request.stop(|it| it.is_paused = true);
@@ -177,6 +178,9 @@ impl<K: 'static, M: Readable> Receiver<'_, K, M> {
             }
             let request = self.request.take().expect("it was just polled");
             let Finished { operation, result, is_cancelled } = request.finish().await;
+            if is_cancelled {
+                self.hangup = Hangup::Unwatched;
+            }
             match result.as_ref().map_err(io::Error::raw_os_error) {
                 Ok(0) => return Ok(Received::Closed),
                 Ok(_) | Err(Some(libc::ENOBUFS)) if is_cancelled => {
@@ -192,17 +196,25 @@ impl<K: 'static, M: Readable> Receiver<'_, K, M> {
     }
 
     /// The buffer may come from the reserve, or from a turn or another receiver that got it first.
-    async fn wait_for_a_buffer(&mut self) -> Result<(), Error> {
+    async fn wait_for_a_buffer(&mut self) -> io::Result<()> {
         let (feed, place) = (&self.provided.feed, &mut self.waiting);
         let mut allocation = std::pin::pin!(feed.reserve().alloc_async());
         poll_fn(|context| {
             feed.set_waker(place, None);
+            // With no receive in flight, a cancellation reaches only the watch.
+            if let Hangup::Watched(watch) = &self.hangup {
+                let _ = watch.poll(context, |_| None::<()>);
+                if watch.is_cancelled() {
+                    self.hangup = Hangup::Unwatched;
+                    return Poll::Ready(Err(io::Error::from_raw_os_error(libc::ECANCELED)));
+                }
+            }
             if feed.len() > 0 {
                 return Poll::Ready(Ok(()));
             }
             let pushed = allocation.as_mut().poll(context).map_ok(|buffer| feed.push(buffer));
             feed.set_waker(place, pushed.is_pending().then(|| context.waker().clone()));
-            pushed
+            pushed.map_err(io::Error::from)
         })
         .await
     }
@@ -213,8 +225,8 @@ impl<K: 'static, M: Readable> Receiver<'_, K, M> {
         let operation = Receive { feed, socket, inbox: VecDeque::new(), is_paused: false };
         if let Hangup::Unwatched = self.hangup {
             let prepare = |socket: &mut Rc<dyn AsFd>| {
-                let fd = Fd(socket.as_fd().as_raw_fd());
-                (opcode::PollAdd::new(fd, libc::POLLRDHUP as u32).build(), NO_FILE)
+                let fd = socket.as_fd().as_raw_fd();
+                (opcode::PollAdd::new(Fd(fd), libc::POLLRDHUP as u32).build(), fd)
             };
             // SAFETY: the request refers to no memory, and the operation keeps the socket open.
             self.hangup =
@@ -241,7 +253,7 @@ impl<K, M: Readable> Drop for Receiver<'_, K, M> {
 
 impl<K, M: Readable> fmt::Debug for Provided<'_, K, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Provided").field("available", &self.feed.len()).finish_non_exhaustive()
+        f.debug_struct("Provided").field("lent", &self.feed.len()).finish_non_exhaustive()
     }
 }
 

@@ -297,6 +297,11 @@ impl<O: Operation> Ticket<'_, O> {
         Poll::Pending
     }
 
+    /// Whether the user has cancelled the requests on its file.
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.queue.state.borrow().slots[self.key].is_cancelled
+    }
+
     /// Cancels the request, but not on the user's behalf. `note` may mark the operation for that.
     pub(super) fn stop(&self, note: impl FnOnce(&mut O)) {
         let mut state = self.queue.state.borrow_mut();

@@ -10,7 +10,7 @@ use io_uring::opcode;
 use io_uring::squeue::Entry;
 use io_uring::types::{Fd, FsyncFlags, Timespec};
 
-use super::buffers::{IoBuf, IoBufMut};
+use super::buffers::{Payload, PayloadMut};
 use super::handle::Ring;
 use super::queue::{Finished, NO_FILE, Operation};
 
@@ -62,7 +62,7 @@ impl Ring {
     /// Reads up to `len` bytes at `offset`, and appends them to `buffer`, which must have room for
     /// that many. The result is their number, which is 0 at the end of the file. A pipe ignores the
     /// offset.
-    pub async fn read_at<B: IoBufMut>(
+    pub async fn read_at<B: PayloadMut>(
         &self,
         file: impl AsFd + 'static,
         buffer: B,
@@ -73,7 +73,7 @@ impl Ring {
     }
 
     /// As [`read_at`](Self::read_at), from a socket. It is 0 once the peer has closed.
-    pub async fn recv<B: IoBufMut>(
+    pub async fn recv<B: PayloadMut>(
         &self,
         socket: impl AsFd + 'static,
         buffer: B,
@@ -83,7 +83,7 @@ impl Ring {
     }
 
     /// Writes all of `buffer[range]` at `offset`. After an error, a part may have been written.
-    pub async fn write_all_at<B: IoBuf>(
+    pub async fn write_all_at<B: Payload>(
         &self,
         file: impl AsFd + 'static,
         buffer: B,
@@ -94,7 +94,7 @@ impl Ring {
     }
 
     /// As [`write_all_at`](Self::write_all_at), to a socket. It raises no `SIGPIPE`.
-    pub async fn send_all<B: IoBuf>(
+    pub async fn send_all<B: Payload>(
         &self,
         socket: impl AsFd + 'static,
         buffer: B,
@@ -148,7 +148,7 @@ impl Ring {
         unsafe { self.queue().start(Owned(file, memory), prepare) }.finish().await
     }
 
-    async fn fill<B: IoBufMut>(
+    async fn fill<B: PayloadMut>(
         &self,
         file: impl AsFd + 'static,
         mut buffer: B,
@@ -189,7 +189,7 @@ impl Ring {
         (result, buffer)
     }
 
-    async fn drain<B: IoBuf>(
+    async fn drain<B: Payload>(
         &self,
         mut file: impl AsFd + 'static,
         mut buffer: B,
