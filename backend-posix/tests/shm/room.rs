@@ -230,3 +230,21 @@ fn a_blocked_send_sets_aside_no_more_than_its_setting_and_keeps_some_for_its_pee
     }
     assert_eq!(me.stats().set_aside_bytes, 0);
 }
+
+#[test]
+fn of_many_senders_that_lack_fragments_one_keeps_asking_for_room() {
+    let region = region();
+    // A fragment of this size never fits.
+    let builder = || seat(&region).max_fragment(32 * MIB).probe_interval(PATIENCE);
+    let (mut receiver, mut senders) =
+        (builder().build().unwrap(), [(); 5].map(|()| builder().build().unwrap()));
+    let shortages = || unsafe { region.base().add(128).cast::<u32>().read_volatile() };
+    for round in 0..3 {
+        let before = shortages();
+        senders.iter_mut().for_each(|sender| deliver(sender, &mut receiver, 10_000));
+        assert!(if round == 0 { shortages() - before == 5 } else { shortages() - before <= 1 });
+        // A change of seats has each try again.
+        drop(builder().build().unwrap());
+        senders.iter_mut().for_each(|sender| _ = sender.progress());
+    }
+}

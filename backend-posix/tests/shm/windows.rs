@@ -118,7 +118,7 @@ fn random_ranges_are_covered_within_any_limits_model_native() {
 }
 
 #[test]
-fn no_remote_key_opens_the_tables_and_none_is_given_once_the_region_has_ended() {
+fn no_remote_key_opens_the_seats_and_none_is_given_once_the_region_has_ended() {
     let mut region = region();
     let windows = region.windows(MockRegistrar::new("nic")).access(Access::all()).build().unwrap();
     let area = region.area("area", 8).unwrap();

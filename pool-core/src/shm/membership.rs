@@ -18,7 +18,8 @@ use crate::{Error, ErrorKind, SideTables};
 pub enum Need {
     /// It has a smaller claim to fall back on. This leaves half, and a failure disturbs no one.
     Preferred,
-    /// Messages are slower without it. This leaves half.
+    /// Messages are slower without it. This leaves half. It disturbs no one if another has reported a
+    /// shortage since its last failure, so that of many endpoints in a full region one keeps asking.
     Useful,
     /// A call fails without it.
     Essential,
@@ -32,6 +33,8 @@ pub struct Membership<L> {
     locks: Option<L>,
     claims: Option<Claims>,
     has_had_endpoint: bool,
+    /// The region's count of shortages after the last [useful](Need::Useful) claim that failed.
+    shortages_seen: Option<u32>,
     /// Addresses that a peer still has on loan although their pool has ended.
     withheld: Vec<usize>,
 }
@@ -40,7 +43,14 @@ impl<L: Locks> Membership<L> {
     /// It has no seat yet.
     pub fn new(locks: L) -> Self {
         let (phase, locks) = (Phase::Running, Some(locks));
-        Self { phase, locks, claims: None, has_had_endpoint: false, withheld: Vec::new() }
+        Self {
+            phase,
+            locks,
+            claims: None,
+            has_had_endpoint: false,
+            shortages_seen: None,
+            withheld: Vec::new(),
+        }
     }
 
     /// Claims are refused unless it is running.
@@ -102,8 +112,17 @@ impl<L: Locks> Membership<L> {
     ) -> Result<SharedBytes, Error> {
         let left = || if need == Need::Essential { 0 } else { view.reserved_chunks() / 2 };
         let claim = |claims: &mut Claims| claims.claim_next(view, len, node);
-        (self.claim_leaving(view, left, need != Need::Preferred, claim))
-            .map_err(|error| error.with_request(len))
+        let insists = match need {
+            Need::Preferred => false,
+            Need::Useful => self.shortages_seen.is_none_or(|seen| seen == view.shortages()),
+            Need::Essential => true,
+        };
+        self.claim_leaving(view, left, insists, claim).map_err(|error| {
+            if need == Need::Useful {
+                self.shortages_seen = Some(view.shortages());
+            }
+            error.with_request(len)
+        })
     }
 
     fn claim_leaving(

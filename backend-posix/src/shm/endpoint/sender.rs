@@ -13,9 +13,12 @@ use crate::shm::region::Attachment;
 /// The sending half of an [`Endpoint`](super::Endpoint), which dereferences to it. Callbacks get
 /// it too, so that they can reply.
 ///
-/// No send blocks, and messages to one peer arrive in the order of the calls, whichever methods
-/// sent them. The first send to a peer claims a ring. After that, a send to a peer that is awake
-/// makes no system call, unless it has to claim more fragments.
+/// No send waits for its peer, and messages to one peer arrive in the order of the calls, whichever
+/// methods sent them. The first send to a peer claims a ring. After that, a send to a peer that is
+/// awake makes no system call, unless it has to claim more fragments.
+///
+/// If even the region's reserve has no room for that ring, or for a [`fragment`](Self::fragment), the
+/// call gives other processes up to 100 ms to release what is idle before it fails.
 ///
 /// A send that fails has sent nothing. It fails with [`WouldBlock`](pinpool_core::ErrorKind::WouldBlock) if
 /// there is no room now, and with [`PeerGone`](pinpool_core::ErrorKind::PeerGone) if the peer is known to have

@@ -133,7 +133,8 @@ impl Region {
     /// # Safety
     ///
     /// For as long as the region is used, no process that can write to it damages its tables or
-    /// writes to bytes that it does not own. A peer that is killed does neither.
+    /// writes to bytes that it does not own. A peer that is killed does neither. The same goes for
+    /// whoever holds a remote key to one of its [windows](Self::windows).
     pub unsafe fn trust_peers(self) -> Region<Host> {
         Region { attachment: self.attachment, memory: PhantomData }
     }

@@ -89,7 +89,8 @@ impl<R: Registrar> WindowsBuilder<R> {
     }
 
     /// The rights to register with. The default gives none to remote peers. A remote key opens its
-    /// whole window, with whatever other processes put there, for as long as that stays registered.
+    /// whole window for as long as that stays registered, with whatever lies there: other processes'
+    /// buffers, rings, or the table of objects. So its holder must be trusted as a peer is.
     pub fn access(self, access: Access) -> Self {
         Self { access, ..self }
     }
@@ -231,7 +232,7 @@ impl<K> Windows<K> {
         }
         let (view, size) = (self.attachment.view(), self.window_size);
         let region = view.bytes();
-        // No remote key opens the region's tables.
+        // No remote key opens what lies before the heap: the header, the seats and the owners.
         let lowest = if self.access.is_remote() { view.heap().addr() - region.addr() } else { 0 };
         let start = (offsets.start / size * size).max(lowest);
         let end = offsets.end.checked_next_multiple_of(size)?.min(region.len());
