@@ -8,7 +8,7 @@ use loom::sync::atomic::fence;
 use loom::thread::{self, yield_now};
 
 use super::bell::{Bell, Signals};
-use super::ring::{Body, CONTROL_LEN, Ends, Part, Reader, Writer};
+use super::ring::{Body, CONTROL_LEN, Ends, Portion, Reader, Writer};
 use super::seats::PeerId;
 use super::shared_bytes::SharedBytes;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -46,7 +46,7 @@ fn send(writer: &mut Writer, number: u8) {
     while !writer.make_room(8).unwrap() {
         yield_now();
     }
-    writer.inline(Part::Whole, number, 8, |to| to.write(&payload(number)));
+    writer.inline(Portion::Whole, number, 8, |to| to.write(&payload(number)));
 }
 
 /// Checks the next message, if there is one.

@@ -51,7 +51,7 @@ pub mod protocol {
     pub use super::header::{HEADER_LEN, Header, MAX_PLACEMENTS, MAX_SEATS, Placement};
     #[cfg(feature = "alloc")]
     pub use super::objects::{Found, ObjectEntry, ObjectState, Store, System, Table};
-    pub use super::ring::{Body, MAX_LOANS, Part, Peek, Reader, Record, ReturnPath, Writer};
+    pub use super::ring::{Body, MAX_LOANS, Peek, Portion, Reader, Record, ReturnPath, Writer};
     pub use super::seats::{Locks, PRESENCE_BYTE, Standing, is_alive};
     pub use super::shared_bytes::SharedBytes;
     pub use super::step::*;

@@ -85,6 +85,7 @@ impl View {
     }
 
     /// A count that moves whenever [`announce`](Self::announce) leaves someone out.
+    #[cfg(feature = "alloc")]
     pub(super) fn quiet_changes(&self) -> u32 {
         // Acquire: the seat's new state is seen.
         self.bytes().word(CHANGES).load(Acquire)

@@ -215,6 +215,7 @@ impl<const N: usize> Blocks<N> {
         Self { first, count: bytes.len / N }
     }
 
+    #[cfg(feature = "alloc")]
     #[inline]
     pub(super) fn count(self) -> usize {
         self.count

@@ -7,7 +7,7 @@ use super::bell::Bell;
 use super::header::SHORTAGES;
 use super::seats::{PeerId, Standing};
 use super::view::{ANSWERED, PROCESS, View};
-use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed};
 
 impl View {
     /// The chunks that all but endpoints leave free, so that rings can still be opened in a full
@@ -35,6 +35,7 @@ impl View {
     }
 
     /// Says that `me` has a pool or an endpoint, and so will answer. `process` is not 0.
+    #[cfg(feature = "alloc")]
     pub(super) fn promise_answers(&self, me: PeerId, process: u32) {
         let promised = self.record(me.seat()).word(PROCESS);
         if promised.load(Relaxed) == 0 {
@@ -43,9 +44,12 @@ impl View {
         }
     }
 
+    #[cfg(feature = "alloc")]
     pub(super) fn answer_shortages(&self, me: PeerId, shortages: u32) {
         // Release: the asker sees the chunks that were freed.
-        self.record(me.seat()).word(ANSWERED).store(shortages, Release);
+        self.record(me.seat())
+            .word(ANSWERED)
+            .store(shortages, crate::sync::atomic::Ordering::Release);
     }
 
     /// Each tenant outside `process` that has promised to answer, with its last answer.

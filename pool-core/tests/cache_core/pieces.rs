@@ -101,7 +101,7 @@ fn strided_pieces_are_the_longest_that_end_between_blocks() {
             let fits = |&to: &usize| to.next_multiple_of(align) - from / align * align <= max_len;
             let may_end = |&to: &usize| to == end || overlap || to.is_multiple_of(align);
             let ends = (from + stride..end).step_by(stride).chain([end]);
-            match ends.filter(fits).filter(may_end).last() {
+            match ends.filter(fits).rfind(may_end) {
                 Some(to) => pieces.push((from, to - std::mem::replace(&mut from, to))),
                 None => expected = None,
             }

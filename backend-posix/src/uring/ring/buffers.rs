@@ -13,23 +13,23 @@ use crate::uring::Key;
 /// far: call `try_keys` first if the list is lazy or has grown.
 pub trait HasRingKey: 'static {
     /// The group's key, if there is one.
-    fn group_key(&self) -> Option<&Key>;
+    fn ring_key(&self) -> Option<&Key>;
 }
 
 impl HasRingKey for Key {
-    fn group_key(&self) -> Option<&Key> {
+    fn ring_key(&self) -> Option<&Key> {
         Some(self)
     }
 }
 
 impl HasRingKey for () {
-    fn group_key(&self) -> Option<&Key> {
+    fn ring_key(&self) -> Option<&Key> {
         None
     }
 }
 
 impl HasRingKey for KeyList {
-    fn group_key(&self) -> Option<&Key> {
+    fn ring_key(&self) -> Option<&Key> {
         self.first()
     }
 }
@@ -37,7 +37,7 @@ impl HasRingKey for KeyList {
 macro_rules! tuples {
     ($(($($other:ident),*))+) => {$(
         impl<$($other: 'static),*> HasRingKey for (Key, $($other),*) {
-            fn group_key(&self) -> Option<&Key> {
+            fn ring_key(&self) -> Option<&Key> {
                 Some(&self.0)
             }
         }
@@ -105,7 +105,7 @@ macro_rules! pooled {
             }
 
             fn key(&self) -> Option<&Key> {
-                self.keys().group_key()
+                self.keys().ring_key()
             }
         })+
 

@@ -46,7 +46,6 @@ impl<K, M: Readable> Pool<K, M> {
 
 impl<'a, K, M: Mode> SegmentRef<'a, K, M> {
     /// The same hold, with the type of memory forgotten. It gives no access to the bytes.
-    #[allow(dead_code)]
     pub(crate) fn erase_memory(self) -> SegmentRef<'a, K> {
         SegmentRef { record: core::mem::ManuallyDrop::new(self).record, pool: PhantomData }
     }

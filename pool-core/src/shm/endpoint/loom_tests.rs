@@ -11,7 +11,7 @@ use super::{Interest, Settings};
 use crate::shm::bell::{Bell, MODELS_BARRIERS, Signals};
 use crate::shm::plain::{Plain, PlainRegion};
 use crate::shm::platform::Platform;
-use crate::shm::ring::Part;
+use crate::shm::ring::Portion;
 use crate::shm::shared_bytes::SharedBytes;
 use crate::sync::atomic::Ordering::Relaxed;
 
@@ -118,7 +118,7 @@ fn a_dead_senders_fragment_and_loan_are_reused_only_after_they_were_read() {
         view.open(to, 8);
         let [ring, fragment, loan] = [(); 3].map(|()| sender.claim(1, 1).unwrap());
         let mut writer = view.offer_ring(from, to, ring.part(0, 512 + 128));
-        writer.fragment(Part::Whole, 0, fragment.part(0, 4));
+        writer.fragment(Portion::Whole, 0, fragment.part(0, 4));
         writer.lend(0, loan.part(0, 4)).unwrap();
         let reader = view.accept_ring(to, from).unwrap().unwrap();
         sender.kill();

@@ -5,7 +5,7 @@ use alloc::collections::VecDeque;
 use super::free_lists::{Class, EAGER, FreeLists, LARGE, Slot};
 use super::payload::Unsent;
 use crate::shm::errors::Damage;
-use crate::shm::ring::{Part, Writer};
+use crate::shm::ring::{Portion, Writer};
 use crate::shm::shared_bytes::SharedBytes;
 
 /// How far an attempt to send got.
@@ -59,7 +59,7 @@ impl OutRing {
     ) -> bool {
         let fits = len <= self.inline_limit && self.writer.has_room(len);
         if fits {
-            self.writer.inline(Part::Whole, tag, len, fill);
+            self.writer.inline(Portion::Whole, tag, len, fill);
         }
         fits
     }
@@ -112,14 +112,14 @@ impl OutRing {
         let fits = self.in_flight_counts[slot.class] < most
             && self.make_room(Writer::REFERENCE_LEN, free)?;
         if fits {
-            self.send_fragment(Part::Whole, tag, slot, len);
+            self.send_fragment(Portion::Whole, tag, slot, len);
         }
         Ok(fits)
     }
 
     #[inline]
-    fn send_fragment(&mut self, part: Part, tag: u8, slot: Slot, len: usize) {
-        self.writer.fragment(part, tag, slot.bytes.part(0, len));
+    fn send_fragment(&mut self, portion: Portion, tag: u8, slot: Slot, len: usize) {
+        self.writer.fragment(portion, tag, slot.bytes.part(0, len));
         self.in_flight.push_back((self.writer.position(), slot));
         self.in_flight_counts[slot.class] += 1;
     }
@@ -147,7 +147,7 @@ impl OutRing {
         is_exhausted: bool,
     ) -> Result<Sent, Damage> {
         loop {
-            let part = if unsent.has_begun() { Part::Piece } else { Part::Whole };
+            let portion = if unsent.has_begun() { Portion::Piece } else { Portion::Whole };
             let mut len = unsent.len().min(free.largest());
             let class = if unsent.has_begun() { LARGE } else { free.class_for(len) };
             let mut is_inline = unsent.len() <= self.inline_limit;
@@ -180,10 +180,10 @@ impl OutRing {
                 continue;
             }
             if is_inline {
-                self.writer.inline(part, tag, len, |to| unsent.copy_next(to));
+                self.writer.inline(portion, tag, len, |to| unsent.copy_next(to));
             } else if let Some(slot) = free.pop(class) {
                 unsent.copy_next(slot.bytes.part(0, len));
-                self.send_fragment(part, tag, slot, len);
+                self.send_fragment(portion, tag, slot, len);
                 if class == EAGER {
                     self.prefetch_next(free, len);
                 }

@@ -66,16 +66,16 @@ const PAYLOAD: usize = 8;
 
 /// Whether a record holds a whole message or the next piece of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum Portion {
     /// The bytes are a message.
     Whole = 0,
     /// The bytes continue the message that was begun.
     Piece = 1,
 }
 
-/// Plus a [`Part`]: the bytes are in the record.
+/// Plus a [`Portion`]: the bytes are in the record.
 const INLINE: u32 = 0;
-/// Plus a [`Part`]: the extra word is a length, and the bytes are an offset in the heap.
+/// Plus a [`Portion`]: the extra word is a length, and the bytes are an offset in the heap.
 const FRAGMENT: u32 = 2;
 /// The extra word is the length of a message that follows in pieces.
 const BEGIN: u32 = 4;

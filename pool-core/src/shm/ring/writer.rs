@@ -154,9 +154,15 @@ impl Writer {
 
     /// Sends `len` bytes, which `fill` writes, in the ring itself.
     #[inline]
-    pub fn inline(&mut self, part: Part, tag: u8, len: usize, fill: impl FnOnce(SharedBytes)) {
+    pub fn inline(
+        &mut self,
+        portion: Portion,
+        tag: u8,
+        len: usize,
+        fill: impl FnOnce(SharedBytes),
+    ) {
         self.push(
-            INLINE + part as u32,
+            INLINE + portion as u32,
             tag,
             len,
             #[inline(always)]
@@ -166,9 +172,9 @@ impl Writer {
 
     /// Sends bytes of the heap, which stay untouched until the receiver [`is_past`](Self::is_past).
     #[inline]
-    pub fn fragment(&mut self, part: Part, tag: u8, bytes: SharedBytes) {
+    pub fn fragment(&mut self, portion: Portion, tag: u8, bytes: SharedBytes) {
         let offset = (bytes.addr() - self.ends.heap.addr()) as u64;
-        self.push(FRAGMENT + part as u32, tag, 8, |record| {
+        self.push(FRAGMENT + portion as u32, tag, 8, |record| {
             record.word(EXTRA).store(bytes.len() as u32, Relaxed);
             record.store_wide(PAYLOAD, offset);
         });
