@@ -48,6 +48,8 @@ fn with_no_endpoint_a_pool_has_the_whole_region_and_gives_it_to_one_that_comes()
     let pool = Pool::builder(region.clone()).register(nic.clone()).build().unwrap();
     let blocks = fill(&pool, 4096);
     assert!(blocks.len() * 4096 > capacity - (256 << 10));
+    // Where pages are larger than chunks, the pool leaves some.
+    (0..).take_while(|number| region.area(&format!("rest {number}"), 1).is_ok()).for_each(drop);
     let (mut a, mut b) = pair(&region);
     assert_eq!(kind(a.send(b.id(), 0, b"")), ErrorKind::Exhausted);
     drop(blocks);

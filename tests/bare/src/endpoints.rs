@@ -47,7 +47,11 @@ fn run() -> Result<(), Error> {
     for len in [8, 4096, 50_000, 300_000] {
         let sent: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
         client.sender.send(to, 1, &sent)?;
-        server.recv().expect("it fits the region").move_into(&mut got);
+        let arrived = (0..100).any(|_| {
+            client.progress();
+            server.recv().map(|message| message.move_into(&mut got)).is_some()
+        });
+        assert!(arrived);
         assert_eq!(got, sent);
     }
 
