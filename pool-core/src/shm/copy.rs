@@ -63,3 +63,28 @@ unsafe fn copy_with_avx(from: *const u8, to: *mut u8, len: usize) {
     }
     line(len - 64);
 }
+
+/// Whether a copy of `len` bytes is faster once its destination has been prefetched. On Zen 5 a
+/// `rep movsb` is up to half as slow again, while on Intel's cores it gains as a short copy does.
+#[cfg(feature = "alloc")]
+#[inline]
+pub(super) fn gains_from_prefetch(len: usize) -> bool {
+    len <= 2048 || !is_amd()
+}
+
+#[cfg(feature = "alloc")]
+#[inline]
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+        // Asking is a trap in a virtual machine. A `OnceLock` could stay locked in a forked child.
+        static VENDOR: AtomicU32 = AtomicU32::new(0);
+        if VENDOR.load(Relaxed) == 0 {
+            VENDOR.store(core::arch::x86_64::__cpuid(0).ebx, Relaxed);
+        }
+        VENDOR.load(Relaxed).to_le_bytes() == *b"Auth"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}

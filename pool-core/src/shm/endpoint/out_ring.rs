@@ -4,6 +4,7 @@ use alloc::collections::VecDeque;
 
 use super::free_lists::{Class, EAGER, FreeLists, LARGE, Slot};
 use super::payload::Unsent;
+use crate::shm::copy::gains_from_prefetch;
 use crate::shm::errors::Damage;
 use crate::shm::ring::{Portion, Writer};
 use crate::shm::shared_bytes::SharedBytes;
@@ -184,7 +185,7 @@ impl OutRing {
             } else if let Some(slot) = free.pop(class) {
                 unsent.copy_next(slot.bytes.part(0, len));
                 self.send_fragment(portion, tag, slot, len);
-                if class == EAGER {
+                if class == EAGER && gains_from_prefetch(len) {
                     self.prefetch_next(free, len);
                 }
             }
