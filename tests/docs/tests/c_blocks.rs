@@ -14,7 +14,8 @@ fn every_c_and_cpp_block_compiles() {
             _ => continue,
         };
         let flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-I../../capi/include"];
-        let status = Command::new(compiler).arg(standard).args(flags).arg(&path).status().unwrap();
+        let status = Command::new(compiler).arg(standard).args(flags).arg(&path).status();
+        let status = status.unwrap_or_else(|error| panic!("{compiler}: {error}"));
         assert!(status.success(), "{}", path.display());
         compiled += 1;
     }
