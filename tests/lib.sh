@@ -147,7 +147,7 @@ run_tests() {
     must_test cargo test --workspace --features "$all_features" --no-fail-fast "$@"
 }
 
-# unless_all COMMAND...: leaves out of a full run what the host, loom, fuzz or guest suite runs anyway.
+# unless_all COMMAND...: leaves out of a full run what the lint, host, loom, fuzz or guest suite runs anyway.
 unless_all() {
     [[ -n ${EVERY_SUITE:-} ]] || "$@"
 }
